@@ -1,0 +1,1 @@
+"""What users define: Agent, Team and Workflow."""

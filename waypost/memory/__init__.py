@@ -1,0 +1,1 @@
+"""The prompt window, long-term memory and knowledge."""

@@ -1,0 +1,1 @@
+"""The nodes of an agent's graph, a file each."""

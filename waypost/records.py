@@ -1,0 +1,210 @@
+"""The records that users hold: runs, requests, events, calls, usage and limits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from waypost.errors import InvalidInput, NotCompleted
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
+
+Status = Literal["queued", "running", "waiting", "paused", "completed", "failed", "cancelled"]
+RequestKind = Literal["approval", "question", "stuck", "unknown_outcome"]
+StepState = Literal["pending", "running", "done", "failed"]
+Effect = Literal["read", "idempotent", "write"]
+
+ENDED = ("completed", "failed", "cancelled")
+
+
+def moment(seconds: float) -> datetime:
+    """A stored time as an aware datetime."""
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Bounds on one run, workers included; `prompt_tokens` bounds one prompt. `cost` is in US dollars."""
+
+    turns: int = 25
+    seconds: float = 900
+    tokens: int = 1_000_000
+    cost: float | None = None
+    prompt_tokens: int = 32_000
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None and each.name == "cost":
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+                raise InvalidInput(f"Limits({each.name}={value!r}) is not a limit. Give a number above 0.")
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a run or a call used. `cost` is in US dollars, and counts only models whose price is known."""
+
+    model_calls: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cost: float = 0.0
+    turns: int = 0
+    seconds: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def values(self) -> list[Any]:
+        """The fields in order: `Usage(*usage.values()) == usage`."""
+        return [getattr(self, name) for name in self.__slots__]
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(self.values(), other.values(), strict=True)))
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*(a - b for a, b in zip(self.values(), other.values(), strict=True)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of a plan."""
+
+    title: str
+    state: StepState = "pending"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Something that a run needs from a person.
+
+    `about` says what an approval or a question concerns: "call", "plan", "answer", "question", "interrupt",
+    "step", or for a stuck run "limit", "loop", "retries" or "task". `schema` is the JSON Schema that edited
+    `args`, or an answer, must fit. `state` is "open", or how it was settled; `value` is what came with that.
+    """
+
+    id: str
+    run_id: str
+    kind: RequestKind
+    worker: str | None
+    tool: str | None
+    args: Any
+    reason: str
+    expires_at: datetime | None
+    workflow: str
+    user: str | None
+    about: str
+    created_at: datetime
+    state: str = "open"
+    value: Any = None
+    decided_by: str | None = None
+    decided_at: datetime | None = None
+    schema: Mapping[str, Any] | None = field(default=None, repr=False)
+    key: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that happened in a run. `seq` counts from 1; a streamed token is not stored and has 0."""
+
+    run_id: str
+    seq: int
+    at: datetime
+    type: str
+    worker: str | None
+    data: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One row of the ledger: a call to a tool, or with `kind="task"` a task given to a worker.
+
+    `state` is held, started, done, failed, rejected, expired, unknown or abandoned.
+    """
+
+    key: str
+    kind: str
+    worker: str | None
+    tool: str
+    effect: Effect
+    args: Any
+    state: str
+    result: Any
+    attempt: int
+    started_at: datetime
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """One model call, exactly as it was made."""
+
+    key: str
+    worker: str | None
+    purpose: str
+    model: str
+    params: Mapping[str, Any]
+    messages: "list[BaseMessage]"
+    tools: list[dict[str, Any]]
+    reply: "BaseMessage"
+    usage: Usage
+    started_at: datetime
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Content:
+    """The bulky part of a run."""
+
+    messages: "list[BaseMessage]"
+    output: Any
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as it stood when it was read. `messages` is its thread's conversation up to that point."""
+
+    id: str
+    workflow: str
+    thread: str
+    user: str | None
+    status: Status
+    phase: str | None
+    plan: list[Step]
+    pending: list[Request]
+    error: str | None
+    usage: Usage
+    created_at: datetime
+    updated_at: datetime
+    title: str
+    roles: tuple[str, ...]
+    context: Mapping[str, Any] = field(repr=False)
+    version: str | None
+    parent: str | None
+    _read: Callable[[], Content] = field(repr=False, compare=False)
+
+    @cached_property
+    def _content(self) -> Content:
+        return self._read()
+
+    @property
+    def messages(self) -> "list[BaseMessage]":
+        return self._content.messages
+
+    @property
+    def output(self) -> Any:
+        """The answer's text, an instance of `output=`, or a workflow's final state. None until completed."""
+        return self._content.output if self.status == "completed" else None
+
+    def result(self) -> Any:
+        """The output, or `NotCompleted`."""
+        if self.status == "completed":
+            return self.output
+        why = self.error or "; ".join(f"{each.kind} {each.id}: {each.reason}" for each in self.pending)
+        detail = f" ({why})" if why else ""
+        raise NotCompleted(f"Run {self.id} is {self.status}{detail}. See `waypost show {self.id}`.")

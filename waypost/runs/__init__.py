@@ -1,0 +1,1 @@
+"""Runners, and the life of a run."""

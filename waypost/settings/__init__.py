@@ -1,0 +1,104 @@
+"""Settings: arguments win over `WAYPOST_*` variables, which win over the TOML file."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from waypost.errors import InvalidInput
+from waypost.settings.gateway import GatewaySettings
+from waypost.settings.mcp import McpSettings
+from waypost.settings.memory import MemorySettings
+from waypost.settings.section import Section
+from waypost.settings.server import ServerSettings
+from waypost.settings.telemetry import TelemetrySettings
+from waypost.settings.worker import WorkerSettings
+
+FILE_NAME = "waypost.toml"
+
+
+class Settings(Section):
+    """Everything that can be set outside the code. configs/waypost.toml explains each key."""
+
+    db: str = Field(default="", repr=False)
+    redis: str | None = Field(default=None, repr=False)
+    lease: PositiveFloat = 15.0
+    app: str | None = None
+    model: str | None = None
+    token: SecretStr | None = None
+    tool_threads: PositiveInt = 128
+    max_input_bytes: PositiveInt = 10_000_000
+    gateway: GatewaySettings = GatewaySettings()
+    mcp: dict[str, McpSettings] = Field(default_factory=dict)
+    memory: MemorySettings = MemorySettings()
+    server: ServerSettings = ServerSettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
+    worker: WorkerSettings = WorkerSettings()
+
+
+class _Variables(BaseSettings, Settings):
+    model_config = SettingsConfigDict(env_prefix="WAYPOST_", env_nested_delimiter="__", env_ignore_empty=True)
+
+
+def project_root() -> Path:
+    """The nearest folder with a pyproject.toml or a settings file, else the current one."""
+    here = Path.cwd()
+    marks = ("pyproject.toml", FILE_NAME)
+    return next((d for d in (here, *here.parents) if any((d / mark).is_file() for mark in marks)), here)
+
+
+def load_settings(**given: Any) -> Settings:
+    """Read the settings. An argument that is None counts as not given."""
+    root = project_root()
+    named = os.environ.get("WAYPOST_CONFIG")
+    path = Path(named) if named else root / FILE_NAME
+    values: dict[str, Any] = {"db": str(root / ".waypost" / "waypost.db")}
+    if named or path.is_file():
+        values |= _read_file(path)
+    try:
+        values = _merge(values, EnvSettingsSource(_Variables)())
+        return Settings.model_validate(_merge(values, {k: v for k, v in given.items() if v is not None}))
+    except SettingsError as error:
+        raise InvalidInput(f"A WAYPOST_* variable cannot be read ({error}). Give it as JSON.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = [str(part) for part in problem["loc"]]
+        cause = "there is no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise InvalidInput(
+            f"Setting {'.'.join(key)}: {cause}. Correct it in {path}, in WAYPOST_{'__'.join(key).upper()} "
+            "or in the argument."
+        ) from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's tables, or `InvalidInput` with the line that is wrong."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    values = read_toml(path)
+    # Paths in the file mean the same from every folder.
+    db, app = values.get("db"), values.get("app")
+    if isinstance(db, str) and "://" not in db:
+        values["db"] = str(path.absolute().parent / Path(db).expanduser())
+    if isinstance(app, str) and app.endswith(".py"):
+        values["app"] = str(path.absolute().parent / Path(app).expanduser())
+    return values
+
+
+def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = _merge(below[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,7 @@
+"""Settings for one MCP server."""
+
+from waypost.settings.section import Section
+
+
+class McpSettings(Section):
+    """The `[mcp]` table."""

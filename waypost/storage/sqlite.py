@@ -1,0 +1,249 @@
+"""The embedded back end: one file, one thread that writes and one that reads."""
+
+import asyncio
+import queue
+import re
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from waypost.errors import StorageError
+from waypost.plain import dumps
+from waypost.storage import migrations
+from waypost.storage.database import Database, Row, Tx
+
+T = TypeVar("T")
+Job = tuple[Callable[[Tx], Any], "asyncio.Future[Any]"]
+
+BUSY_SECONDS = 60
+MAX_BATCH = 64
+_LIST = re.compile(r"\bIN :(\w+)")
+_RESTORE = "Restore it from a backup, or set WAYPOST_DB to another file."
+_ADVICE = {
+    "SQLITE_FULL": "Free some disk space, then resume; what was committed is intact.",
+    "SQLITE_IOERR": "Check that the disk has space and works, then resume; what was committed is intact.",
+    "SQLITE_NOTADB": f"It is damaged, or not a database. {_RESTORE}",
+    "SQLITE_CORRUPT": f"It is damaged. {_RESTORE}",
+    "SQLITE_BUSY": f"Another program held it for {BUSY_SECONDS} s. Close that program, then try again.",
+    "SQLITE_READONLY": "Make the file and its folder writable, or set WAYPOST_DB to another file.",
+    "SQLITE_CANTOPEN": "Check the path and its permissions, or set WAYPOST_DB to another file.",
+}
+
+
+@lru_cache(maxsize=1024)
+def _translate(sql: str) -> tuple[str, tuple[str, ...]]:
+    # A write transaction has the whole file to itself, so rows need no lock.
+    text = _LIST.sub(r"IN (SELECT value FROM json_each(:\1))", sql.replace(" FOR UPDATE", ""))
+    return text, tuple(set(_LIST.findall(sql)))
+
+
+class _Tx:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.now = time.time()
+
+    def _execute(self, sql: str, params: dict[str, Any]) -> sqlite3.Cursor:
+        text, lists = _translate(sql)
+        for name in lists:
+            params[name] = dumps(list(params[name]))
+        return self._connection.execute(text, params)
+
+    def run(self, sql: str, /, **params: Any) -> int:
+        return self._execute(sql, params).rowcount
+
+    def many(self, sql: str, rows: Iterable[Mapping[str, Any]], /) -> None:
+        self._connection.executemany(sql, rows)
+
+    def one(self, sql: str, /, **params: Any) -> Row | None:
+        rows = self._execute(sql, params).fetchall()
+        return rows[0] if rows else None
+
+    def all(self, sql: str, /, **params: Any) -> list[Row]:
+        return self._execute(sql, params).fetchall()
+
+    def lock(self, name: str, /) -> None:
+        """Writers already take turns."""
+
+
+class SQLite(Database):
+    """Writes that wait together share one commit, so many runs cost few flushes to disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        # Beside the real file, so that every path to one database finds the same locks.
+        self.folder = Path(f"{path.resolve()}-files")
+        with self._explained():
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._writer = self._open()
+        self._reader: sqlite3.Connection | None = None
+        self._reads = ThreadPoolExecutor(1, "waypost-sqlite-read")
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="waypost-sqlite", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Callable[[Tx], T]) -> "asyncio.Future[T]":
+        if self._closed:
+            raise StorageError(f"Database {self.name} is closed. Use a new Runner.")
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put((work, future))
+        return future
+
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        if self._closed:
+            return await asyncio.to_thread(self.read_now, work)
+        return await asyncio.get_running_loop().run_in_executor(self._reads, self._read_shared, work)
+
+    def read_now(self, work: Callable[[Tx], T]) -> T:
+        with self._explained(), closing(self._connect()) as connection:
+            return _snapshot(connection, work)
+
+    async def scrub(self) -> None:
+        await asyncio.to_thread(self._rewrite)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join()
+        self._reads.shutdown()
+        if self._reader is not None:
+            self._reader.close()
+        self._writer.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self.path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        connection.row_factory = sqlite3.Row
+        return connection
+
+    def _open(self) -> sqlite3.Connection:
+        # Switching to WAL does not wait for other processes as a transaction would.
+        with FileLock(self.folder / "schema.lock"):
+            if not self.path.exists():
+                self.path.touch(mode=0o600)
+            connection = self._connect()
+            try:
+                tables = {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
+                stale = migrations.is_stale(_Tx(connection), tables, self.name)
+                connection.execute("PRAGMA journal_mode = WAL")
+                # An intent must outlive a power cut, not only a killed process.
+                connection.execute("PRAGMA synchronous = FULL")
+                if stale:
+                    self._migrate()
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+    def _migrate(self) -> None:
+        import sqlalchemy
+
+        engine = sqlalchemy.create_engine("sqlite://", creator=self._connect, poolclass=sqlalchemy.NullPool)
+        try:
+            with engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                migrations.upgrade(connection)
+        except sqlalchemy.exc.DBAPIError as error:
+            raise error.orig or error from None
+
+    def _read_shared(self, work: Callable[[Tx], T]) -> T:
+        with self._explained():
+            self._reader = self._reader or self._connect()
+            return _snapshot(self._reader, work)
+
+    def _rewrite(self) -> None:
+        with self._explained(), closing(self._connect()) as connection:
+            connection.execute("VACUUM")
+            deadline = time.monotonic() + BUSY_SECONDS
+            while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()["busy"]:
+                if time.monotonic() > deadline:
+                    raise StorageError(
+                        f"The rows are deleted, but a reader keeps old pages of {self.name} on disk. "
+                        "Close the programs that have it open, then erase again."
+                    )
+                time.sleep(0.05)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            batch = [job]
+            while len(batch) < MAX_BATCH and not self._jobs.empty():
+                if (job := self._jobs.get()) is None:
+                    self._jobs.put(None)
+                    break
+                batch.append(job)
+            for (_, future), (result, error) in zip(batch, self._commit(batch), strict=True):
+                with suppress(RuntimeError):  # Its event loop has closed.
+                    future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+
+    def _commit(self, batch: list[Job]) -> list[tuple[Any, Exception | None]]:
+        connection = self._writer
+        try:
+            with self._explained():
+                connection.execute("BEGIN IMMEDIATE")
+                tx = _Tx(connection)
+                results = [(batch[0][0](tx), None)] if len(batch) == 1 else [_apart(tx, w) for w, _ in batch]
+                connection.execute("COMMIT")
+                return results
+        except Exception as error:
+            with suppress(sqlite3.Error):
+                connection.rollback()
+            return [(None, error)] * len(batch)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+            if code not in _ADVICE:
+                raise
+            raise StorageError(f"Cannot use database {self.name}: {error}. {_ADVICE[code]}") from None
+        except OSError as error:
+            raise StorageError(
+                f"Cannot use database {self.name}: {error.strerror}. "
+                "Check the folder's space and permissions, or set WAYPOST_DB to another file."
+            ) from None
+
+
+def _snapshot(connection: sqlite3.Connection, work: Callable[[Tx], T]) -> T:
+    connection.execute("BEGIN")
+    try:
+        return work(_Tx(connection))
+    finally:
+        connection.rollback()
+
+
+def _apart(tx: _Tx, work: Callable[[Tx], Any]) -> tuple[Any, Exception | None]:
+    """Run one job of a batch, so that its refusal undoes no other."""
+    tx.run("SAVEPOINT job")
+    outcome: tuple[Any, Exception | None]
+    try:
+        outcome = work(tx), None
+    except sqlite3.OperationalError:
+        raise  # The file's fault, not the job's: SQLite may have undone the whole batch.
+    except Exception as error:
+        tx.run("ROLLBACK TO job")
+        outcome = None, error
+    tx.run("RELEASE job")
+    return outcome
+
+
+def _settle(future: "asyncio.Future[Any]", result: Any, error: Exception | None) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
