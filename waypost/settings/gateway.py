@@ -1,7 +1,68 @@
 """Settings for model calls, rate limits, breakers and money."""
 
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
 from waypost.settings.section import Section
 
 
+def valid_rate(rate: str) -> str:
+    """The rate as given, or `ValueError`."""
+    from limits import parse_many
+
+    try:
+        if all(each.amount > 0 for each in parse_many(rate)):
+            return rate
+    except ValueError:
+        pass
+    raise ValueError(f"{rate!r} is not a rate. Write one like '10/minute' or '5/second; 1000/day'")
+
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Allowance(Section):
+    """How often, and how many at once. None is no limit."""
+
+    rate: Annotated[str, AfterValidator(valid_rate)] | None = None
+    concurrency: PositiveInt | None = None
+
+
+class BreakerPolicy(Section):
+    """A breaker opens when too many of the last `window` calls failed or were slow.
+
+    After `cooldown` seconds one call is let through, and its outcome closes the breaker or opens it again.
+    """
+
+    failure_rate: Share = 0.5
+    slow_rate: Share = 0.8
+    slow_seconds: PositiveFloat = 120.0
+    window: PositiveInt = 20
+    min_calls: PositiveInt = 10
+    cooldown: PositiveFloat = 30.0
+
+
+class Price(Section):
+    """US dollars for a million tokens. Cache reads and writes cost as much as other input unless given."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+
 class GatewaySettings(Section):
-    """The `[gateway]` table."""
+    """The `[gateway]` table. `models` and `prices` are keyed by "provider:model", or by the model alone."""
+
+    backoff: NonNegativeFloat = 0.5
+    max_wait: NonNegativeFloat = 60.0
+    per_user: Allowance = Allowance()
+    users: dict[str, Allowance] = Field(default_factory=dict)
+    per_model: Allowance = Allowance()
+    models: dict[str, Allowance] = Field(default_factory=dict)
+    breaker: BreakerPolicy = BreakerPolicy()
+    tool_breaker: BreakerPolicy = BreakerPolicy(slow_seconds=25.0)
+    prices: dict[str, Price] = Field(default_factory=dict)
+    daily_budget: PositiveFloat | None = None
+    warn_at: Share = 0.8

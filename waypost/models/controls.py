@@ -1,0 +1,259 @@
+"""The state behind rate limits, breakers and caches, for models and tools alike.
+
+`Controls` holds the rules and a subclass holds the state: `LocalControls` keeps it in this process.
+"""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+
+from waypost.errors import InvalidInput, WaypostError
+from waypost.settings.gateway import BreakerPolicy, valid_rate
+
+if TYPE_CHECKING:
+    from limits import RateLimitItem
+    from limits.aio.strategies import RateLimiter
+
+T = TypeVar("T")
+Change = Literal["opened", "closed"] | None
+
+_FREE = nullcontext()
+_ENTRY_BYTES = 300
+
+
+class Throttled(WaypostError):
+    """A call's turn would come too late. `retry_after` is the seconds until it might, if that is known."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Breaker(NamedTuple):
+    """One breaker's state. `recent` has a letter a call: "." fine, "f" failed, "s" slow.
+
+    `until` is 0 while closed, else the Unix time of the next probe.
+    """
+
+    recent: str = ""
+    until: float = 0.0
+    probing: bool = False
+
+
+@lru_cache(maxsize=256)
+def _parse(rate: str) -> "list[RateLimitItem]":
+    from limits import parse_many
+
+    try:
+        return parse_many(valid_rate(rate))
+    except ValueError as error:
+        raise InvalidInput(f"{error}.") from None
+
+
+class Controls(ABC):
+    """Limits, breakers and a cache. Keys are the caller's own, such as "model:openai:gpt-5"."""
+
+    def __init__(self) -> None:
+        self._open: set[str] = set()
+
+    def slot(
+        self, key: str, rate: str | None = None, concurrency: int | None = None, wait: float = 60.0
+    ) -> AbstractAsyncContextManager[None]:
+        """Wait for a turn under both limits, or raise `Throttled` if it is more than `wait` seconds away."""
+        return _FREE if rate is None and concurrency is None else self._slot(key, rate, concurrency, wait)
+
+    @asynccontextmanager
+    async def _slot(
+        self, key: str, rate: str | None, concurrency: int | None, wait: float
+    ) -> AsyncIterator[None]:
+        deadline = time.monotonic() + wait
+        async with AsyncExitStack() as stack:
+            if concurrency is not None:
+                try:
+                    async with asyncio.timeout(wait):
+                        await stack.enter_async_context(self._hold(key, concurrency))
+                except TimeoutError:
+                    raise Throttled(
+                        f"{key} stayed at its limit of {concurrency} calls at once for {wait:g} s. "
+                        "Try later, or raise the limit."
+                    ) from None
+            # The rate is taken last, so that calls which queued for a place do not start in a burst.
+            while rate is not None and (delay := await self._take(key, rate)):
+                if time.monotonic() + delay > deadline:
+                    raise Throttled(
+                        f"{key} is at its limit of {rate}. Try in {delay:.0f} s, or raise the limit.", delay
+                    )
+                await asyncio.sleep(delay)
+            yield
+
+    async def _take(self, key: str, rate: str) -> float:
+        items = _parse(rate)
+        # Test all before taking any, so that waiting for one does not use up another.
+        steps = (self._limiter.test, self._limiter.hit) if len(items) > 1 else (self._limiter.hit,)
+        for step in steps:
+            for item in items:
+                if not await step(item, key):
+                    window = await self._limiter.get_window_stats(item, key)
+                    return max(window.reset_time - time.time(), 0.01)
+        return 0.0
+
+    async def breaker_wait(self, key: str, policy: BreakerPolicy) -> float:
+        """0 if a call may go now, else the seconds until one might."""
+
+        def admit(state: Breaker) -> tuple[Breaker, float]:
+            if not state.until:
+                return state, 0.0
+            now = time.time()
+            if now < state.until:
+                # A probe may close the breaker at any moment, so those who wait should ask again soon.
+                return state, min(state.until - now, 1.0) if state.probing else state.until - now
+            # A probe that never reports, because it was cancelled or killed, is replaced in time.
+            return Breaker("", now + policy.cooldown, probing=True), 0.0
+
+        return await self._change(key, admit)
+
+    async def breaker_record(self, key: str, policy: BreakerPolicy, *, ok: bool, seconds: float) -> Change:
+        """Count one call's outcome, and say if that opened or closed the breaker."""
+        mark = "f" if not ok else "s" if seconds >= policy.slow_seconds else "."
+
+        def record(state: Breaker) -> tuple[Breaker, Change]:
+            if state.until and not state.probing:
+                return state, None  # A call that began before the breaker opened.
+            if state.probing and mark == ".":
+                return Breaker(), "closed"
+            recent = (state.recent + mark)[-policy.window :]
+            too_many = len(recent) >= min(policy.min_calls, policy.window) and (
+                recent.count("f") / len(recent) >= policy.failure_rate
+                or recent.count("s") / len(recent) >= policy.slow_rate
+            )
+            if state.probing or (too_many and mark != "."):
+                return Breaker("", time.time() + policy.cooldown), "opened"
+            return Breaker(recent), None
+
+        return await self._change(key, record)
+
+    async def _change(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> T:
+        state, result = await self._update_breaker(key, step)
+        (self._open.add if state.until else self._open.discard)(key)
+        return result
+
+    def open_breakers(self) -> list[str]:
+        """The keys of the breakers that were open when this process last used them."""
+        return sorted(self._open)
+
+    @property
+    @abstractmethod
+    def _limiter(self) -> "RateLimiter":
+        """A moving-window limiter over this store."""
+
+    @abstractmethod
+    def _hold(self, key: str, places: int) -> AbstractAsyncContextManager[None]:
+        """Hold one of `places`, waiting as long as it takes. Cancelling the wait must take none."""
+
+    @abstractmethod
+    async def _update_breaker(
+        self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]
+    ) -> tuple[Breaker, T]:
+        """Apply `step` to a breaker's state atomically, and return what it did. It may be called again."""
+
+    @abstractmethod
+    async def cache_get(self, key: str) -> bytes | None:
+        """The value, unless it has expired or was dropped."""
+
+    @abstractmethod
+    async def cache_put(self, key: str, value: bytes, ttl: float, user: str | None = None) -> None:
+        """Keep a value for up to `ttl` seconds. `user` is for `cache_forget`: put it in the key as well."""
+
+    @abstractmethod
+    async def cache_forget(self, user: str | None) -> None:
+        """Drop every value that was kept for this user."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release what is held."""
+
+
+@dataclass
+class _Places:
+    free: asyncio.Semaphore
+    wanted: int = 0
+
+
+class _Entry(NamedTuple):
+    value: bytes
+    expires: float
+    user: str | None
+
+
+class LocalControls(Controls):
+    """Controls for one process. The cache drops its least recently used values beyond `cache_bytes`."""
+
+    def __init__(self, cache_bytes: int = 64_000_000) -> None:
+        super().__init__()
+        self._places: dict[tuple[str, int], _Places] = {}
+        self._breakers: dict[str, Breaker] = {}
+        self._cache: OrderedDict[str, _Entry] = OrderedDict()
+        self._cache_bytes = cache_bytes
+        self._used = 0
+
+    @cached_property
+    def _limiter(self) -> "RateLimiter":
+        from limits.aio.storage import MemoryStorage
+        from limits.aio.strategies import MovingWindowRateLimiter
+
+        return MovingWindowRateLimiter(MemoryStorage())
+
+    @asynccontextmanager
+    async def _hold(self, key: str, places: int) -> AsyncIterator[None]:
+        held = self._places.setdefault((key, places), _Places(asyncio.Semaphore(places)))
+        held.wanted += 1
+        try:
+            async with held.free:
+                yield
+        finally:
+            held.wanted -= 1
+            if not held.wanted:
+                del self._places[key, places]
+
+    async def _update_breaker(
+        self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]
+    ) -> tuple[Breaker, T]:
+        outcome = step(self._breakers.get(key) or Breaker())
+        self._breakers[key] = outcome[0]
+        return outcome
+
+    async def cache_get(self, key: str) -> bytes | None:
+        entry = self._cache.get(key)
+        if entry is None or entry.expires <= time.time():
+            self._drop(key)
+            return None
+        self._cache.move_to_end(key)
+        return entry.value
+
+    async def cache_put(self, key: str, value: bytes, ttl: float, user: str | None = None) -> None:
+        self._drop(key)
+        size = len(key) + len(value) + _ENTRY_BYTES
+        if size > self._cache_bytes:
+            return
+        self._cache[key] = _Entry(value, time.time() + ttl, user)
+        self._used += size
+        while self._used > self._cache_bytes:
+            self._drop(next(iter(self._cache)))
+
+    async def cache_forget(self, user: str | None) -> None:
+        for key in [key for key, entry in self._cache.items() if entry.user == user]:
+            self._drop(key)
+
+    def _drop(self, key: str) -> None:
+        if entry := self._cache.pop(key, None):
+            self._used -= len(key) + len(entry.value) + _ENTRY_BYTES
+
+    async def close(self) -> None:
+        self._cache.clear()
+        self._used = 0

@@ -1,0 +1,123 @@
+"""The answer in a model's text: without its inline thinking, and the JSON in it."""
+
+import json
+import re
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+_OPEN, _CLOSE = "<think>", "</think>"
+# Some chat templates put the opening tag in the prompt, so only the closing one arrives, on its own line.
+_BARE_CLOSE = re.compile(r"^</think>[ \t]*$", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*```(?:json)?[ \t]*\r?\n(.*?)```[ \t\r]*$", re.DOTALL | re.MULTILINE | re.I)
+_START = re.compile(r"[{\[]")
+_MAX_FALSE_STARTS = 200
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse)
+
+
+def raw_text(message: BaseMessage) -> str:
+    """The text blocks of a message, joined."""
+    return message.content if isinstance(message.content, str) else str(message.text)
+
+
+def without_thinking(text: str) -> str:
+    """Drop the think blocks that open a reply. A tag that the answer itself mentions stays."""
+    if "think>" not in text:
+        return text
+    if _OPEN not in text and (bare := _BARE_CLOSE.search(text)):
+        return text[bare.end() :].lstrip()
+    while text.lstrip().startswith(_OPEN):
+        text = text.partition(_CLOSE)[2].lstrip()
+    return text
+
+
+def answer_text(message: BaseMessage) -> str:
+    """What a message says to its reader: no reasoning blocks and no inline thinking."""
+    return without_thinking(raw_text(message))
+
+
+def parse_json(text: str) -> Any:
+    """Text that is one whole JSON value, or `ValueError`. Raw line breaks in strings are accepted."""
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def find_json(text: str) -> Any:
+    """The JSON in a reply: all of it, else a code fence, else its longest object or list, or `ValueError`."""
+    text = without_thinking(text)
+    try:
+        return parse_json(text)
+    except ValueError:
+        text = _drop_inner_thinking(text)
+    for fenced in reversed(_FENCE.findall(text)):
+        try:
+            return parse_json(fenced)
+        except ValueError:
+            continue
+    found: list[tuple[int, Any]] = []
+    position, misses, problem = 0, 0, "there is no JSON object in it"
+    while misses < _MAX_FALSE_STARTS and (start := _START.search(text, position)):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
+            found.append((position - start.start(), value))
+        except (ValueError, RecursionError) as error:
+            # Skip all of a broken value, so that a part of it is never taken for the whole.
+            position, misses, problem = _end_of_brackets(text, start.start()), misses + 1, str(error)
+    if not found:
+        raise ValueError(f"The reply is not valid JSON: {problem}.")
+    return max(reversed(found), key=lambda each: each[0])[1]
+
+
+def _drop_inner_thinking(text: str) -> str:
+    before, opened, rest = text.partition(_OPEN)
+    if opened and "{" not in before:
+        return before + rest.partition(_CLOSE)[2]
+    before, closed, rest = text.partition(_CLOSE)
+    return rest if closed and not opened and "{" in rest else text
+
+
+def _end_of_brackets(text: str, start: int) -> int:
+    depth = 0
+    for token in re.finditer(r'"(?:[^"\\]|\\.)*+"?|[{}\[\]]', text[start:], re.DOTALL):
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if depth == 0:
+            return start + token.end()
+    return len(text)
+
+
+class ThinkFilter:
+    """`without_thinking` for text that arrives in pieces."""
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._thinking = False
+        self._answering = False
+
+    def feed(self, piece: str) -> str:
+        """The part of this piece that is known to be answer."""
+        if self._answering:
+            return piece
+        self._held += piece
+        while True:
+            if self._thinking:
+                _, closed, rest = self._held.partition(_CLOSE)
+                if not closed:
+                    self._held = self._held[-len(_CLOSE) :]
+                    return ""
+                self._held, self._thinking = rest, False
+            start = self._held.lstrip()
+            if start.startswith(_OPEN):
+                self._held, self._thinking = start.removeprefix(_OPEN), True
+            elif _OPEN.startswith(start):
+                return ""
+            else:
+                self._answering = True
+                return start

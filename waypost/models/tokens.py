@@ -1,0 +1,60 @@
+"""Estimates of how many tokens a prompt takes, with no tokenizer to download. They lean high."""
+
+import string
+from typing import Any
+
+import orjson
+from langchain_core.messages import AIMessage, BaseMessage
+
+MESSAGE_TOKENS = 4
+MEDIA_TOKENS = 1_500
+_MEDIA = frozenset({"image", "image_url", "audio", "input_audio", "video", "media", "file", "document"})
+_OPAQUE = frozenset({"signature", "encrypted_content", "extras"})
+_LETTERS = (string.ascii_letters + " ").encode()
+_DIGITS = string.digits.encode()
+
+
+def count_text(text: str) -> int:
+    """Four letters make a token, but digits and punctuation split more finely, and a hanzi is about one."""
+    narrow = text.encode("ascii", "ignore")
+    not_letters = narrow.translate(None, _LETTERS)
+    marks = len(not_letters.translate(None, _DIGITS))
+    tokens = (len(narrow) - len(not_letters)) * 0.23 + (len(not_letters) - marks) * 0.6 + marks * 0.65
+    if wide := len(text) - len(narrow):
+        # By UTF-8 length: Cyrillic (2 bytes) counts 0.5, Chinese (3) counts 1, an emoji (4) counts 1.5.
+        tokens += (len(text.encode(errors="replace")) - len(narrow) - wide) / 2
+    return int(tokens) + 1 if text else 0
+
+
+def count_data(value: Any) -> int:
+    """The tokens in a value's JSON."""
+    try:
+        return count_text(orjson.dumps(value, default=str).decode())
+    except orjson.JSONEncodeError:
+        return count_text(str(value))
+
+
+def count_message(message: BaseMessage) -> int:
+    """A message's content, calls and reasoning. An image or a file counts a flat amount."""
+    tokens = MESSAGE_TOKENS + _count_content(message.content)
+    if isinstance(message, AIMessage):
+        for call in (*message.tool_calls, *message.invalid_tool_calls):
+            tokens += MESSAGE_TOKENS + count_text(call["name"] or "") + count_data(call["args"])
+        tokens += count_text(message.additional_kwargs.get("reasoning_content") or "")
+    return tokens
+
+
+def _count_content(content: str | list[Any]) -> int:
+    return count_text(content) if isinstance(content, str) else sum(map(_count_block, content))
+
+
+def _count_block(block: str | dict[str, Any]) -> int:
+    if isinstance(block, str):
+        return count_text(block)
+    if isinstance(text := block.get("text"), str):
+        return count_text(text)
+    if block.get("type") in _MEDIA:
+        return MEDIA_TOKENS
+    if block.get("type") in ("tool_use", "tool_call", "function_call"):
+        return 0  # Counted among the message's calls.
+    return count_data({key: value for key, value in block.items() if key not in _OPAQUE})
