@@ -1,0 +1,131 @@
+"""Keyword search for memories, knowledge and tools: terms, BM25, and the fusion of scores."""
+
+import math
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+
+from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
+
+Scores = Mapping[int, float]
+"""A score for each document that has one, by its position."""
+
+# Thai, kana and Han are written without spaces, and Hangul joins its particles to the word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
+_LETTERS = rf"(?:[^\W_{_UNSPACED}]|[\u0900-\u0963\u0966-\u0dff])+"
+_PIECES = re.compile(rf"([{_UNSPACED}]+)|({_LETTERS}(?:[-_./@]{_LETTERS})*)")
+_JOINTS = re.compile(r"[-_./@]")
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_CLITICS = re.compile(r"(?<=[a-z])['’](?:s|m|d|t|re|ve|ll)\b")
+_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+
+_STOP_WORDS = """
+a about after again all also am an and any are aren as at be because been before being both but by can could
+couldn did didn do does doesn doing don during each for from had has hasn have haven having he her here hers
+herself him himself his how i if in into is isn it its itself just me more most my myself no nor not of on
+once only or other our ours out over own please she should so some such than that the their theirs them
+themselves then there these they this those through to too until up us very was wasn we were weren what when
+where which while who whom whose why will with would wouldn you your yours yourself
+"""
+_STOP = frozenset(_STOP_WORDS.split())
+_STOP_CHARACTERS = frozenset(
+    "的了着是在我你您他她它们吗呢吧啊呀么什哪谁怎这那个些和与也都就还很有请一不对把被给叫只"
+)
+
+# Stemming cannot join these to their verbs and nouns, and people ask in one form about what they told in another.
+_IRREGULAR_FORMS = """
+become:became begin:began,begun break:broke,broken bring:brought build:built buy:bought catch:caught
+child:children choose:chose,chosen come:came draw:drew,drawn drink:drank drive:drove,driven eat:ate,eaten
+fall:fell feel:felt find:found fly:flew,flown foot:feet forget:forgot,forgotten get:got,gotten give:gave,given
+go:went,gone,goes grow:grew,grown hear:heard hold:held keep:kept know:knew,known lead:led lose:lost make:made
+man:men meet:met pay:paid ride:rode run:ran say:said see:saw,seen sell:sold send:sent sing:sang,sung
+sleep:slept speak:spoke,spoken spend:spent swim:swam take:took,taken teach:taught tell:told think:thought
+throw:threw tooth:teeth wear:wore,worn win:won woman:women write:wrote,written
+"""
+_BASE_FORM = {
+    form: entry.partition(":")[0]
+    for entry in _IRREGULAR_FORMS.split()
+    for form in entry.partition(":")[2].split(",")
+}
+_stemmer = SnowballStemmer("english")
+
+CHARACTER_WEIGHT = 0.5
+
+
+def fold(text: str) -> str:
+    """The text without differences of case, width or accents."""
+    if text.isascii():
+        return text.lower()
+    return unicodedata.normalize(
+        "NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
+    ).lower()
+
+
+def terms(text: str) -> list[str]:
+    """English stems, Chinese characters and their pairs, and codes such as XR-2041 both whole and in parts."""
+    found: list[str] = []
+    for run, word in _PIECES.findall(_CLITICS.sub("", fold(text))):
+        if run:
+            found += (each for each in run if each not in _STOP_CHARACTERS)
+            pairs = (run[at : at + 2] for at in range(len(run) - 1))
+            found += (pair for pair in pairs if not _STOP_CHARACTERS.issuperset(pair))
+        else:
+            found += _word_terms(word)
+    return found
+
+
+def telling_terms(text: str) -> set[str]:
+    """The terms whose match alone shows that a text is on the subject.
+
+    Unrelated Chinese texts share characters by chance, so one counts only where it stands as a word.
+    """
+    spaced = "".join(" " if each in _STOP_CHARACTERS else each for each in text)
+    alone = {run for run, _ in _PIECES.findall(spaced) if len(run) == 1}
+    return {term for term in terms(spaced) if len(term) > 1} | alone
+
+
+@lru_cache(maxsize=50_000)
+def _word_terms(word: str) -> tuple[str, ...]:
+    parts = _JOINTS.split(word)
+    stems = tuple(_stemmer.stem_word(_BASE_FORM.get(part, part)) for part in parts if part not in _STOP)
+    return (*stems, "".join(parts)) if len(parts) > 1 else stems
+
+
+class BM25:
+    """Okapi BM25 over documents that are given as their terms."""
+
+    def __init__(self, documents: Sequence[Sequence[str]], *, k1: float = 1.2, b: float = 0.75) -> None:
+        self._k1 = k1
+        mean = sum(map(len, documents)) / max(len(documents), 1) or 1.0
+        self._damping = [k1 * (1 - b + b * len(document) / mean) for document in documents]
+        self._postings: dict[str, dict[int, int]] = defaultdict(dict)
+        for position, document in enumerate(documents):
+            for term, count in Counter(document).items():
+                self._postings[term][position] = count
+
+    def scores(self, query: Iterable[str]) -> dict[int, float]:
+        """The score of each document that has one of the query's terms."""
+        scores: dict[int, float] = defaultdict(float)
+        for term in dict.fromkeys(query):
+            postings = self._postings.get(term, {})
+            weight = math.log(1 + (len(self._damping) - len(postings) + 0.5) / (len(postings) + 0.5))
+            if len(term) == 1 and _IS_UNSPACED.match(term):
+                weight *= CHARACTER_WEIGHT
+            for position, count in postings.items():
+                scores[position] += weight * count * (self._k1 + 1) / (count + self._damping[position])
+        return dict(scores)
+
+
+def fuse(*signals: tuple[float, Scores]) -> dict[int, float]:
+    """Add up weighted signals, each scaled so that its best score is 1.
+
+    Unlike a fusion of ranks, this keeps how far ahead a clear winner is.
+    """
+    fused: dict[int, float] = defaultdict(float)
+    for weight, scores in signals:
+        if weight and (top := max(scores.values(), default=0.0)) > 0:
+            for position, score in scores.items():
+                fused[position] += weight * score / top
+    return dict(fused)

@@ -1,0 +1,369 @@
+"""`runner.memory`: what is known of each user across threads, and search in knowledge bases."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from waypost.errors import InvalidInput, NotFound
+from waypost.memory import inputs
+from waypost.memory.inputs import When, check_name, check_query, check_user
+from waypost.memory.knowledge import Knowledge, Passage
+from waypost.memory.progress import reporting
+from waypost.memory.recall import Recall, compose
+from waypost.memory.retrieval import Held, Reranker, Retrieval
+from waypost.memory.vectors import Progress, Vectors
+from waypost.plain import digest, plain, storable
+from waypost.settings.memory import MemorySettings
+from waypost.storage import memories
+from waypost.storage.database import Database, Tx
+from waypost.storage.memories import Draft, MemoryItem
+
+if TYPE_CHECKING:
+    from langchain_core.embeddings import Embeddings
+
+__all__ = ["Memory", "MemoryItem", "Recall"]
+
+Items = list[MemoryItem]
+
+MAX_BATCH = 100_000
+
+
+class Memory:
+    """SQL holds the memories. Vectors and keyword indexes are derived from it, and catch up at each search."""
+
+    def __init__(
+        self,
+        db: Database,
+        settings: MemorySettings,
+        *,
+        embeddings: "Embeddings | None" = None,
+        reranker: Reranker | None = None,
+    ) -> None:
+        if embeddings is not None and not hasattr(embeddings, "embed_documents"):
+            raise InvalidInput(
+                f"embeddings= takes a LangChain Embeddings, not a {type(embeddings).__name__}. "
+                "To name a local model, use the setting memory.embedder."
+            )
+        if reranker is not None and not callable(reranker):
+            raise InvalidInput("reranker= is not callable. Give a function from (query, texts) to scores.")
+        self.db = db
+        self._settings = settings
+        self._vectors = Vectors(db, settings, embeddings)
+        self._retrieval = Retrieval(self._vectors, settings.min_similarity, reranker)
+
+    async def add(
+        self,
+        user: str,
+        text: str,
+        *,
+        kind: str = "fact",
+        key: str | None = None,
+        thread: str | None = None,
+        at: When | None = None,
+        pinned: bool = False,
+        topic: str | None = None,
+        entities: Sequence[str] = (),
+        source: str = "api",
+        replaces: str | None = None,
+        conflicts_with: str | None = None,
+    ) -> MemoryItem:
+        """Store a fact, or one turn of a conversation (`kind="episode"`).
+
+        A fact that is already known is not stored again. It replaces an older one that has its `key` or the
+        id in `replaces`; if that one is newer than `at`, this one goes straight to the history.
+        """
+        draft = inputs.draft(
+            text,
+            kind=kind,
+            key=key,
+            thread=thread,
+            at=at,
+            pinned=pinned,
+            topic=topic,
+            entities=entities,
+            source=source,
+            replaces=replaces,
+            conflicts_with=conflicts_with,
+        )
+        return (await self._save(check_user(user), [draft]))[0]
+
+    async def add_many(self, user: str, items: Iterable[str | Mapping[str, Any]], **shared: Any) -> Items:
+        """Store all or none. Each item is a text, or `add`'s arguments by name; `shared` applies to each."""
+        check_user(user)
+
+        def drafted() -> builtins.list[Draft]:
+            drafts: builtins.list[Draft] = []
+            for item in items:
+                if len(drafts) == MAX_BATCH:
+                    raise InvalidInput(f"add_many takes up to {MAX_BATCH:,} memories. Add them in parts.")
+                fields = item if isinstance(item, Mapping) else {"text": item}
+                drafts.append(inputs.draft(**{"text": None, **shared, **fields}))
+            return drafts
+
+        if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+            raise InvalidInput("add_many takes a list of memories. For one, use add.")
+        return await self._save(user, await self._retrieval.off_loop(drafted))
+
+    async def search(
+        self,
+        user: str,
+        query: str,
+        k: int = 5,
+        *,
+        kind: str | None = None,
+        thread: str | None = None,
+        topic: str | None = None,
+        entity: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        where: Callable[[MemoryItem], bool] | None = None,
+    ) -> Items:
+        """Up to `k` current memories that have to do with the query and pass the filters, best first."""
+        query = check_query(query, k)
+        keep = _filter(kind, thread, topic, entity, since, until, where)
+        found = await self._retrieval.find(await self._corpus(check_user(user)), query, k, keep)
+        await self._used(user, [item.id for item, _ in found])
+        return [replace(item, score=score) for item, score in found]
+
+    async def recall(self, user: str, query: str, *, thread: str | None = None) -> Recall:
+        """What a prompt should hold for this request. `thread`'s own episodes are there already."""
+        count = self._settings.recall_items
+        query = check_query(query, count)
+        held = await self._corpus(check_user(user))
+        here = None if thread is None else storable(thread)
+
+        def keep(item: MemoryItem) -> bool:
+            return not item.pinned and not (
+                item.kind == "episode" and here is not None and item.thread == here
+            )
+
+        found = [item for item, _ in await self._retrieval.find(held, query, count, keep, strict=True)]
+        recall = compose(held.items, found, self._settings.recall_characters)
+        await self._used(user, recall.ids)
+        return recall
+
+    async def list(self, user: str, *, kind: str | None = None, thread: str | None = None) -> Items:
+        """The user's current memories, oldest first."""
+        keep = _filter(kind, thread)
+        items = await self.db.read(partial(memories.items, user=check_user(user)))
+        return [item for item in items if keep is None or keep(item)]
+
+    async def history(self, user: str, id: str | None = None, *, key: str | None = None) -> Items:
+        """Every version of the memory with this id or key, oldest first. With neither, all that was replaced."""
+        check_user(user)
+        if id is None and key is None:
+            items = await self.db.read(partial(memories.items, user=user, history=True))
+            return [item for item in items if item.replaced_by is not None]
+        name = check_name("id", id) if key is None else check_name("key", key)
+
+        def work(tx: Tx) -> Items:
+            head = memories.latest(tx, user, name) or memories.stored(tx, user, None, name)
+            if head is None:
+                raise _not_found(user, name)
+            return memories.lineage(tx, user, [head.id])
+
+        return await self.db.read(work)
+
+    async def export(self, user: str) -> builtins.list[dict[str, Any]]:
+        """All that is kept about the user, history included, as plain data for JSON."""
+        items = await self.db.read(partial(memories.items, user=check_user(user), history=True))
+        return await self._retrieval.off_loop(
+            lambda: [
+                {name: value for name, value in plain(item).items() if name != "score"} for item in items
+            ]
+        )
+
+    async def delete(self, user: str, id: str) -> None:
+        """Delete one memory, with the versions that it replaced."""
+        check_name("id", id)
+
+        def work(tx: Tx) -> Items:
+            if not (gone := memories.remove(tx, user, [id])):
+                raise _not_found(user, id)
+            return gone
+
+        await self._remove(check_user(user), work)
+
+    async def forget(self, user: str, *, scrub: bool = True) -> int:
+        """Erase all of the user's memories, and return how many there were.
+
+        Nothing is learned afterwards from a run that began before. `scrub=False` leaves it to the caller to
+        clear the deleted rows out of the database's files.
+        """
+        count = await self.db.write(partial(memories.forget, user=check_user(user)), "forget")
+        await self._erased(user, scrub)
+        return count
+
+    async def prune(self, *, older_than: timedelta | float, user: str | None = None) -> int:
+        """Delete the unpinned memories that were neither stated nor found for so long, and return how many."""
+        age = inputs.seconds(older_than)
+
+        def work(user: str, tx: Tx) -> Items:
+            stale = memories.unused(tx, user, age)
+            return memories.remove(tx, user, stale) if stale else []
+
+        return sum([len(await self._remove(each, partial(work, each))) for each in await self._users(user)])
+
+    async def rebuild(self, user: str | None = None, *, progress: Progress | bool | None = None) -> int:
+        """Embed the memories afresh from SQL, and return how many. A search does this by itself where needed."""
+        count = 0
+        users = await self._users(user)
+        with reporting(progress, "Embedding memories") as report:
+            for done, each in enumerate(users, 1):
+                self._retrieval.release(_scope(each))
+                await self._retrieval.off_loop(partial(self._vectors.drop, _scope(each), scrub=False))
+                count += await self._embed(each, await self.list(each), strict=True)
+                if report is not None:
+                    report(done, len(users))
+        return count
+
+    async def users(self) -> builtins.list[str]:
+        """Everyone who has a memory."""
+        return await self.db.read(memories.users)
+
+    async def index(self, knowledge: Knowledge, *, progress: Progress | bool | None = None) -> int:
+        """Embed the passages that changed, drop those that are gone, and return how many there are now.
+
+        `progress` is a function of (done, total), or whether to show a bar; by default a terminal gets one.
+        """
+        return len((await self._library(knowledge, progress)).items)
+
+    async def look_up(self, knowledge: Knowledge, query: str, k: int = 5) -> builtins.list[Passage]:
+        """Up to `k` passages that have to do with the query, best first, as the documents are now."""
+        query = check_query(query, k)
+        found = await self._retrieval.find(await self._library(knowledge, None), query, k)
+        return [passage for passage, _ in found]
+
+    async def close(self) -> None:
+        """Let go of Chroma and of the threads. The database is its opener's to close."""
+        await self._retrieval.close()
+
+    # The rest is for this package alone: a public method would become one of the runner's.
+
+    async def _save(self, user: str, drafts: Sequence[Draft]) -> Items:
+        saved = await self.db.write(lambda tx: memories.save(tx, user, drafts), "memory")
+        new = {draft.id for draft in drafts}
+        await self._embed(user, [item for item in saved if item.id in new and item.replaced_by is None])
+        return saved
+
+    async def _embed(self, user: str, items: Items, strict: bool = False) -> int:
+        texts = {item.id: _describe(item)[1] for item in items if item.text}
+        made = await self._retrieval.off_loop(lambda: self._vectors.add(_scope(user), texts, strict=strict))
+        await self._drop_outdated(user, set(made))
+        return len(made)
+
+    async def _drop_outdated(self, user: str, ids: set[str]) -> None:
+        """An erasure may have passed between reading the texts and storing their vectors."""
+        if ids and (gone := ids - await self.db.read(lambda tx: memories.current_ids(tx, user, ids))):
+            await self._retrieval.off_loop(lambda: self._vectors.delete(_scope(user), gone))
+            if not await self.list(user):
+                await self._retrieval.off_loop(
+                    lambda: self._vectors.drop(_scope(user), scrub=True, strict=False)
+                )
+
+    async def _remove(self, user: str, work: Callable[[Tx], Items]) -> Items:
+        gone = await self.db.write(work, "memory")
+        await self._retrieval.off_loop(lambda: self._vectors.delete(_scope(user), [item.id for item in gone]))
+        return gone
+
+    async def _erased(self, user: str, scrub: bool) -> None:
+        self._retrieval.release(_scope(user))
+        try:
+            await self._retrieval.off_loop(lambda: self._vectors.drop(_scope(user), scrub=True))
+        finally:
+            if scrub:
+                await self.db.scrub()
+
+    async def _users(self, user: str | None) -> builtins.list[str]:
+        return await self.users() if user is None else [check_user(user)]
+
+    async def _used(self, user: str, ids: Sequence[str]) -> None:
+        if ids:
+            await self.db.write(lambda tx: memories.touch(tx, user, ids), "memory")
+
+    async def _corpus(self, user: str) -> Held[MemoryItem]:
+        held = self._retrieval.held(_scope(user))
+
+        def read(tx: Tx) -> tuple[int, Items | None]:
+            version = memories.version(tx, user)
+            if held is not None and self._retrieval.is_ready(held, version):
+                return version, None
+            return version, [item for item in memories.items(tx, user) if item.text]
+
+        version, items = await self.db.read(read)
+        if items is None:
+            assert held is not None
+            return held
+        built = await self._retrieval.off_loop(
+            lambda: self._retrieval.build(_scope(user), version, items, _describe)
+        )
+        if await self.db.read(partial(memories.version, user=user)) != version:
+            await self._drop_outdated(user, set(built.corpus.vectors))
+        return built
+
+    async def _library(self, knowledge: Knowledge, progress: Progress | bool | None) -> Held[Passage]:
+        if not isinstance(knowledge, Knowledge):
+            raise InvalidInput(f"A {type(knowledge).__name__} is no knowledge base. Give Knowledge(path).")
+
+        def work() -> Held[Passage]:
+            version, passages = knowledge.passages()
+            with reporting(progress, "Indexing knowledge") as report:
+                return self._retrieval.build(f"knowledge:{knowledge.name}", version, passages, _cite, report)
+
+        return await self._retrieval.off_loop(work)
+
+
+def _scope(user: str) -> str:
+    return f"user:{user}"
+
+
+def _describe(item: MemoryItem) -> tuple[str, str, float, str | None]:
+    labels = [label for label in (item.topic, *item.entities) if label and label not in item.text]
+    text = f"{item.text} ({', '.join(labels)})" if labels else item.text
+    if item.kind == "episode":
+        return item.id, text, item.created_at.timestamp(), item.thread or ""
+    return item.id, text, item.updated_at.timestamp(), None
+
+
+def _cite(passage: Passage) -> tuple[str, str, None, None]:
+    # Named by its words, so that an edit elsewhere in the file leaves its vector in place.
+    title = passage.source.rpartition("/")[2].rsplit(".", 1)[0]
+    text = f"{' > '.join((title, *passage.headings))}\n{passage.text}"
+    return digest(text), text, None, None
+
+
+def _filter(
+    kind: str | None = None,
+    thread: str | None = None,
+    topic: str | None = None,
+    entity: str | None = None,
+    since: When | None = None,
+    until: When | None = None,
+    where: Callable[[MemoryItem], bool] | None = None,
+) -> Callable[[MemoryItem], bool] | None:
+    tests = [] if where is None else [where]
+    if kind is not None:
+        inputs.check_kind(kind, (*inputs.KINDS, "item"))
+        tests.append(lambda item: item.kind == kind)
+    if thread is not None:
+        tests.append(lambda item: item.thread == storable(str(thread)))
+    if topic is not None:
+        subject = check_name("topic", topic).casefold()
+        tests.append(lambda item: (item.topic or "").casefold() == subject)
+    if entity is not None:
+        name = check_name("entity", entity).casefold()
+        tests.append(lambda item: name in map(str.casefold, item.entities))
+    if since is not None:
+        start = inputs.epoch(since, "since")
+        tests.append(lambda item: item.updated_at.timestamp() >= start)
+    if until is not None:
+        end = inputs.epoch(until, "until")
+        tests.append(lambda item: item.updated_at.timestamp() < end)
+    return (lambda item: all(test(item) for test in tests)) if tests else None
+
+
+def _not_found(user: str, name: str) -> NotFound:
+    return NotFound(f"User {user!r} has no memory {name!r}. See `memory.list` for the ids.")
