@@ -1,6 +1,8 @@
 """Estimates of how many tokens a prompt takes, with no tokenizer to download. They lean high."""
 
 import string
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -12,6 +14,9 @@ _MEDIA = frozenset({"image", "image_url", "audio", "input_audio", "video", "medi
 _OPAQUE = frozenset({"signature", "encrypted_content", "extras"})
 _LETTERS = (string.ascii_letters + " ").encode()
 _DIGITS = string.digits.encode()
+# By the id of each living message. The reference's callback drops the entry before the id can be reused.
+_counts: dict[int, int] = {}
+_watched: dict[int, weakref.ref[BaseMessage]] = {}
 
 
 def count_text(text: str) -> int:
@@ -42,6 +47,19 @@ def count_message(message: BaseMessage) -> int:
             tokens += MESSAGE_TOKENS + count_text(call["name"] or "") + count_data(call["args"])
         tokens += count_text(message.additional_kwargs.get("reasoning_content") or "")
     return tokens
+
+
+def count_messages(messages: Sequence[BaseMessage]) -> int:
+    """A whole prompt. Each message is counted once in its life, so do not change one in place."""
+    known = _counts.get
+    return sum([known(id(message)) or _remember(message) for message in messages])
+
+
+def _remember(message: BaseMessage) -> int:
+    key, counts, watched = id(message), _counts, _watched
+    watched[key] = weakref.ref(message, lambda _: (counts.pop(key, None), watched.pop(key, None)))
+    counts[key] = count_message(message)
+    return counts[key]
 
 
 def _count_content(content: str | list[Any]) -> int:

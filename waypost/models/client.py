@@ -1,0 +1,188 @@
+"""One model, ready to call: its name, price and limits, and what its server was seen to refuse."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import Runnable, RunnableBinding
+
+from waypost.models import providers
+from waypost.models.choice import Models, model_name, model_params
+from waypost.models.faults import Fault
+from waypost.models.prices import Pricer, listed_pricer, own_pricer
+from waypost.models.tokens import count_data
+from waypost.settings.gateway import GatewaySettings
+
+_MAX_BINDINGS = 128
+# Things that the gateway sends and can do without, by the words in which a server refuses them.
+_DISPENSABLE = {
+    "temperature": re.compile(r"temperature", re.I),
+    "system": re.compile(
+        r"not support '(system|developer)'|(system role|developer instruction).{0,9}not", re.I
+    ),
+    "stream_options": re.compile(r"stream_options|include_usage"),
+    "cache_control": re.compile(r"cache_control"),
+}
+
+
+class Call(NamedTuple):
+    """One request as it goes out. `schema` is a JSON Schema for the server to hold the reply to."""
+
+    messages: Sequence[BaseMessage]
+    tools: tuple[dict[str, Any], ...] = ()
+    choice: str | None = None
+    schema: dict[str, Any] | None = None
+
+
+class Binding(NamedTuple):
+    """A model with all that one kind of call passes to it. Holding `source` keeps the cache's ids unique."""
+
+    model: Runnable[Any, Any]
+    kwargs: dict[str, Any]
+    params: dict[str, Any]
+    tool_tokens: int
+    source: object
+
+
+class Client:
+    """Built from a `Models` that names one model."""
+
+    def __init__(self, spec: Models, settings: GatewaySettings) -> None:
+        self.spec = spec
+        if isinstance(spec.main, str):
+            self.provider, self.short_name = providers.split_name(spec.main, spec.base_url)
+            given = providers.create(self.provider, self.short_name, spec)
+        else:
+            given, self.short_name = spec.main, model_name(spec.main)
+            self.provider = given._get_ls_params().get("ls_provider", "")
+        self.family = providers.family_of(given)
+        self.model = providers.without_retries(given, self.family)
+        self.params = model_params(given)
+        self.url: str | None = self.params.get("base_url")
+        self.origin = f"{self.provider}@{self.url or ''}"
+        if self.family == "custom":
+            self.name = self.short_name
+            # Nothing says that two such objects reach the same server, so they share no breaker or cache.
+            self.key = f"model:{self.name}#{uuid.uuid4().hex[:8]}"
+        else:
+            self.name = f"{self.provider}:{self.short_name}"
+            self.key = f"model:{self.name}@{self.url}" if self.url else f"model:{self.name}"
+        self.profile: dict[str, Any] = dict(given.profile or {})
+        self.refused: set[str] = set() if self.profile.get("temperature", True) else {"temperature"}
+        self.always_streams = getattr(given, "streaming", None) is True and self.family != "custom"
+        # Such a model's `astream` falls back on `ainvoke`, which would pass the options for streams on.
+        declines = getattr(given, "streaming", None) is False and "streaming" in given.model_fields_set
+        self.never_streams = bool(given.disable_streaming or declines)
+        self._names = (self.name, self.short_name, *([spec.main] if isinstance(spec.main, str) else []))
+        self.allowance = next((settings.models[n] for n in self._names if n in settings.models), None)
+        self._prices: list[Any] = [spec.prices, settings.prices]
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+
+    @cached_property
+    def pricer(self) -> Pricer | None:
+        """None if the price is not known."""
+        for prices in self._prices:
+            for name in self._names:
+                if name in prices:
+                    return own_pricer(prices[name])
+        if self.family == "ollama" or self.short_name == type(self.model).__name__:
+            return None
+        return listed_pricer(self.provider, self.short_name, self.url)
+
+    @property
+    def prompt_budget(self) -> int | None:
+        """The context window, less room for the reply."""
+        window = (
+            self.spec.context_window or self.params.get("num_ctx") or self.profile.get("max_input_tokens")
+        )
+        if not window:
+            return None
+        own = (self.params.get(name, 0) for name in ("max_tokens", "max_output_tokens", "num_predict"))
+        room = self.spec.max_tokens or max(0, *own) or min(window // 8, 8192)
+        return int(window - min(room, window // 2))
+
+    def bind(self, call: Call, *, light: bool, streamed: bool) -> Binding:
+        """The model for this kind of call. Light work runs at temperature 0."""
+        key = (*map(id, call.tools), call.choice, id(call.schema), light, streamed, len(self.refused))
+        if (binding := self._bindings.get(key)) is None:
+            if len(self._bindings) >= _MAX_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            binding = self._bindings[key] = self._bind(call, light, streamed)
+        return binding
+
+    def _bind(self, call: Call, light: bool, streamed: bool) -> Binding:
+        model, sampling = self.model, self._sampling(light)
+        kwargs = self._extras(light, streamed)
+        if self.family == "ollama":
+            model = model.model_copy(update=sampling)  # It takes these as a whole set, or from its fields.
+        else:
+            kwargs |= sampling
+        params = self.params | sampling
+        if call.schema is not None:
+            wanted = {"name": "reply", "schema": call.schema}
+            kwargs["response_format"] = params["response_format"] = {
+                "type": "json_schema",
+                "json_schema": wanted,
+            }
+        if call.tools:
+            choice = {"tool_choice": call.choice} if call.choice else {}
+            params |= choice
+            try:
+                model = model.bind_tools(list(call.tools), **choice)
+            except NotImplementedError:
+                raise Fault(
+                    "it cannot call tools, so it needs Models(mode='action')", "bad_request"
+                ) from None
+            except (TypeError, ValueError) as error:
+                raise Fault(f"it cannot take these tools: {error}", "bad_request") from error
+            if isinstance(model, RunnableBinding) and not model.config and not model.config_factories:
+                model, kwargs = model.bound, {**model.kwargs, **kwargs}  # Saves merging them on each call.
+        tool_tokens = count_data(call.tools) if call.tools else 0
+        return Binding(model, kwargs, params, tool_tokens, (call.tools, call.schema))
+
+    def _sampling(self, light: bool) -> dict[str, Any]:
+        sampling: dict[str, Any] = {}
+        thinks = self.family == "anthropic" and self.params.get("thinking")
+        takes_zero = "temperature" in type(self.model).model_fields and not thinks
+        temperature = 0 if light and takes_zero else self.spec.temperature
+        if temperature is not None and "temperature" not in self.refused:
+            sampling["temperature"] = temperature
+        if self.spec.max_tokens is not None:
+            name = {"google": "max_output_tokens", "ollama": "num_predict"}.get(self.family, "max_tokens")
+            sampling[name] = self.spec.max_tokens
+        return sampling
+
+    def _extras(self, light: bool, streamed: bool) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        if not streamed and self.family in ("openai", "anthropic", "groq"):
+            # Otherwise a listening callback makes `ainvoke` stream, and complete cut-off arguments by guess.
+            extras["stream"] = False
+        if streamed and self.family == "openai" and not self.model._use_responses_api({}):
+            extras["stream_usage"] = "stream_options" not in self.refused
+        if self.family == "anthropic" and not light and "cache_control" not in self.refused:
+            extras["cache_control"] = self.model.model_kwargs.get("cache_control") or {"type": "ephemeral"}
+        if self.family == "google":
+            extras["max_retries"] = 1  # It counts the first try, and takes 0 for its default.
+        return extras
+
+    def learn(self, fault: Fault) -> str | None:
+        """If the server refused something that it can do without, stop sending it and return its name."""
+        for name, words in _DISPENSABLE.items():
+            if name not in self.refused and words.search(str(fault)):
+                self.refused.add(name)
+                return name
+        return None
+
+    def explain(self, fault: Fault) -> str:
+        """A fault's text, without this model's key, which some servers quote."""
+        text = str(fault)
+        secrets = [v.get_secret_value() for v in vars(self.model).values() if hasattr(v, "get_secret_value")]
+        if fault.kind == "auth" and providers.NO_KEY in secrets:
+            return f"{text} (a key from the environment is never sent to a base_url: give Models(api_key=))"
+        for secret in (*secrets, self.spec.api_key):
+            if isinstance(secret, str) and len(secret) >= 8:
+                text = text.replace(secret, "[key]")
+        return text

@@ -1,0 +1,152 @@
+"""What went wrong with one try, in the same terms for every provider."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+from langchain_core import exceptions as core
+
+from waypost.errors import ModelFailed, describe
+from waypost.plain import shorten
+
+ADVICE = {
+    "auth": "Check the API key and what it may use.",
+    "not_found": "Check the model's name and the server's address.",
+    "bad_request": "Check the model's options and tools.",
+    "rate_limit": "Resume the run later, or check the quota.",
+    "unavailable": "Resume the run when the model is back, or give it fallbacks.",
+    "timeout": "Resume the run, or raise Models(timeout=).",
+    "overflow": "Shorten the prompt, or set Models(context_window=).",
+    "filtered": "Reword the request.",
+    "empty": "Resume the run, or use another model.",
+    "cut_off": "Raise Models(max_tokens=), or ask for less.",
+    "invalid_output": "Simplify the schema, or use a stronger model.",
+}
+PASSING = ("rate_limit", "unavailable", "timeout")
+
+_BY_TYPE: tuple[tuple[Any, str], ...] = (
+    ((core.ModelAuthenticationError, core.ModelPermissionDeniedError), "auth"),
+    (core.ModelNotFoundError, "not_found"),
+    (core.ModelRateLimitError, "rate_limit"),
+    (core.ModelInvalidRequestError, "bad_request"),
+    (core.ModelRefusalError, "filtered"),
+    (core.OutputParserException, "invalid_output"),
+    ((core.ModelTimeoutError, TimeoutError), "timeout"),
+    ((core.ModelAPIError, core.ModelConnectionError, core.IncompleteStreamError), "unavailable"),
+    (ConnectionError, "unavailable"),
+)
+# By name, because each SDK has classes of its own, and importing them all would be slow.
+_BY_NAME = {
+    "APITimeoutError": "timeout",
+    "TimeoutException": "timeout",
+    "TransportError": "unavailable",
+    "ClientError": "unavailable",
+    "APIError": "unavailable",
+    "ResponseError": "unavailable",
+    "JSONDecodeError": "unavailable",
+}
+_BY_STATUS = {401: "auth", 402: "auth", 403: "auth", 404: "not_found", 408: "timeout", 409: "unavailable"}
+_BY_STATUS |= {413: "overflow", 429: "rate_limit", 501: "bad_request", 504: "timeout"}
+_OVERFLOW = re.compile(
+    r"exceed_context_size|context_length_exceeded|maximum context length|prompt is too long|input is too long"
+    r"|exceeds? (?:the )?(?:available |max(?:imum)? )?context|exceeds the maximum number of tokens"
+    r"|range of input length|maximum model length|reduce the length of the messages",
+    re.I,
+)
+_BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid")
+_FILTERED = re.compile(r"content_filter|content_policy|data_?inspection_?failed|Content Exists Risk", re.I)
+_UNSUPPORTED = re.compile(r"response_format|json.schema|tool_choice|grammar", re.I)
+_WAIT = re.compile(
+    r"(?:try again in|retry in|retry after|retryDelay\W+)\s*((?:\d+(?:\.\d+)?\s*(?:ms|h|m|s))+)", re.I
+)
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+class Fault(ModelFailed):
+    """One failed try. `again` says that another may succeed, and `wait` is the delay the server asked for."""
+
+    def __init__(
+        self, message: str, kind: str, *, again: bool = False, wait: float | None = None, body: Any = None
+    ) -> None:
+        super().__init__(message, kind)
+        self.again = again
+        self.wait = wait
+        self.body: Mapping[str, Any] = body or {}
+
+
+def classify(error: Exception) -> Fault:
+    """The fault behind an exception from any model client."""
+    if isinstance(error, ModelFailed):
+        return Fault(str(error), error.kind, again=error.kind in PASSING)
+    chain = list(_causes(error))
+    body = next(filter(None, map(_body, chain)), {})
+    status = next(filter(None, map(_status, (*chain, body))), None)
+    text = f"{error} {body}"
+    kind = _kind(chain, status, text)
+    said = " ".join(str(body.get("message") or "").split()) or describe(error)
+    said = shorten(f"HTTP {status}: {said}" if status else said, 400)
+    if kind is None:
+        return Fault(said, "unavailable", again=bool(body or getattr(error, "is_retryable", False)))
+    again = kind in (*PASSING, "invalid_output") and "insufficient_quota" not in text
+    return Fault(said, kind, again=again, wait=_wait(chain, text), body=body)
+
+
+def _kind(chain: list[BaseException], status: int | None, text: str) -> str | None:
+    if isinstance(chain[0], core.ContextOverflowError) or (status != 429 and _OVERFLOW.search(text)):
+        return "overflow"
+    if "tool_use_failed" in text or "json_validate_failed" in text or "error parsing tool call" in text:
+        return "invalid_output"
+    if status:
+        if status in _BY_STATUS:
+            return _BY_STATUS[status]
+        if status >= 500:
+            return "bad_request" if status == 500 and _UNSUPPORTED.search(text) else "unavailable"
+        return "auth" if _BAD_KEY.search(text) else "filtered" if _FILTERED.search(text) else "bad_request"
+    for error in chain:
+        kinds = [kind for types, kind in _BY_TYPE if isinstance(error, types)]
+        kinds += [_BY_NAME[each.__name__] for each in type(error).__mro__ if each.__name__ in _BY_NAME]
+        if kinds:
+            return kinds[0]
+    if re.search(r"overloaded_error|No generation|No data received|null value for 'choices'", text):
+        return "unavailable"
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(5):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__
+
+
+def _body(error: BaseException) -> Mapping[str, Any]:
+    for body in (getattr(error, "body", None), getattr(error, "details", None), *error.args[:1]):
+        if isinstance(body, Mapping):
+            return inner if isinstance(inner := body.get("error"), Mapping) else body
+    return {}
+
+
+def _status(source: object) -> int | None:
+    for name in ("status_code", "code"):
+        status = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
+        if isinstance(status, int) and 400 <= status < 600:
+            return status
+    return None
+
+
+def _wait(chain: list[BaseException], text: str) -> float | None:
+    for error in chain:
+        headers = getattr(getattr(error, "response", None), "headers", None) or {}
+        for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+            value = headers.get(name, "").strip()
+            if re.fullmatch(r"\d+(\.\d+)?", value):
+                return float(value) * unit
+            if date := parsedate_tz(value):
+                return max(mktime_tz(date) - time.time(), 0.0)
+    if said := _WAIT.search(text):
+        parts = re.findall(r"([\d.]+)\s*(ms|h|m|s)", said[1].lower())
+        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return None

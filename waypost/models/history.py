@@ -1,0 +1,73 @@
+"""A history as one server will take it, whichever models wrote it. The messages given are never changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolCall
+
+from waypost.models.client import Client
+from waypost.models.text import answer_text
+
+ORIGIN = "waypost_origin"
+_SIGNATURES = "__gemini_function_call_thought_signatures__"
+
+
+def all_calls(message: AIMessage) -> list[ToolCall]:
+    """Every call of a message. A broken one gets empty arguments, since many servers parse the history's."""
+    broken = [
+        ToolCall(name=call["name"] or "unknown", args={}, id=call["id"], type="tool_call")
+        for call in message.invalid_tool_calls
+    ]
+    return message.tool_calls + broken
+
+
+def adapt(messages: Sequence[BaseMessage], client: Client) -> Sequence[BaseMessage]:
+    """The messages to send to this client."""
+    if client.family == "custom":
+        return messages
+    adapted: list[BaseMessage] = []
+    allow_system = "system" not in client.refused
+    for message in messages:
+        if isinstance(message, SystemMessage):
+            adapted.append(message if allow_system else HumanMessage(message.content))
+            continue
+        if client.family in ("anthropic", "google"):
+            allow_system = False  # They have one place for instructions, before the conversation.
+        adapted.append(_reply(message, client) if isinstance(message, AIMessage) else message)
+    return adapted
+
+
+def _reply(message: AIMessage, client: Client) -> AIMessage:
+    metadata, calls = message.response_metadata, all_calls(message)
+    origin = metadata.get(ORIGIN) or f"{metadata.get('model_provider', client.provider)}@{client.url or ''}"
+    if origin != client.origin:
+        # Reasoning, signatures and server tools mean something only to the server that made them.
+        return AIMessage(answer_text(message), tool_calls=calls)
+    changes: dict[str, Any] = {}
+    if message.invalid_tool_calls:
+        changes |= {"tool_calls": calls, "invalid_tool_calls": []}
+    ids = [call["id"] for call in calls]
+    if isinstance(message.content, list):
+        uses = [block for block in message.content if _is_use(block)]
+        if uses and (changes or [block["id"] for block in uses if isinstance(block, dict)] != ids):
+            # The client writes them anew from the calls, whose ids the results answer.
+            changes["content"] = [block for block in message.content if not _is_use(block)]
+    signatures = message.additional_kwargs.get(_SIGNATURES)
+    if signatures and not signatures.keys() & set(ids):
+        renamed = dict(zip(ids, signatures.values(), strict=False))
+        changes["additional_kwargs"] = message.additional_kwargs | {_SIGNATURES: renamed}
+    return message.model_copy(update=changes) if changes else message
+
+
+def _is_use(block: object) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_use"
+
+
+def instructed(messages: Sequence[BaseMessage], text: str) -> list[BaseMessage]:
+    """The messages with more instructions, in the one system message that every chat template allows."""
+    if not messages or not isinstance(messages[0], SystemMessage):
+        return [SystemMessage(text), *messages]
+    content = messages[0].content
+    if isinstance(content, str):
+        return [SystemMessage(f"{content}\n\n{text}".lstrip()), *messages[1:]]
+    return [SystemMessage([*content, {"type": "text", "text": text}]), *messages[1:]]

@@ -1,0 +1,156 @@
+"""Judging a reply: whole and usable, or a fault. Broken arguments are reported, never guessed at."""
+
+from typing import Any
+
+from langchain_core.messages import AIMessage, AIMessageChunk, InvalidToolCall, ToolCall
+from langchain_core.messages.ai import add_ai_message_chunks
+
+from waypost.models.faults import Fault
+from waypost.models.text import answer_text, parse_json
+from waypost.plain import dumps, plain
+
+CUT_OFF = "The reply reached the token limit inside these arguments. Send the call again, shorter."
+
+_REASON_KEYS = ("finish_reason", "stop_reason", "done_reason", "stopReason", "status")
+_ENDINGS = {
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length", "pause_turn"), "cut_off"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation", "blocklist", "spii"), "filtered"),
+    **dict.fromkeys(("prohibited_content", "image_safety", "sensitive", "guardrail_intervened"), "filtered"),
+    **dict.fromkeys(("malformed_function_call", "unexpected_tool_call"), "invalid_output"),
+    **dict.fromkeys(("error", "failed", "abort", "insufficient_system_resource"), "unavailable"),
+    "model_context_window_exceeded": "overflow",
+}
+
+
+def finish_reason(message: AIMessage) -> str:
+    """Why the model stopped, in the provider's own word. Empty if it did not say."""
+    metadata = message.response_metadata
+    if incomplete := metadata.get("incomplete_details"):
+        return str(incomplete.get("reason") or "length")
+    for key in _REASON_KEYS:
+        if reason := metadata.get(key):
+            return str(reason).lower()
+    return ""
+
+
+def is_cut_off(message: AIMessage) -> bool:
+    """Whether the model was stopped before it had finished."""
+    normalized = message.response_metadata.get("normalized_finish_reason")
+    return normalized == "length" or _ENDINGS.get(finish_reason(message)) == "cut_off"
+
+
+def broken(name: str | None, args: Any, id: str | None, error: str) -> InvalidToolCall:
+    """A call that must not run."""
+    text = args if args is None or isinstance(args, str) else dumps(plain(args))
+    return InvalidToolCall(type="invalid_tool_call", name=name, args=text, id=id, error=error)
+
+
+def _arguments(text: str | None) -> dict[str, Any] | str:
+    """The arguments, or what is wrong with them."""
+    try:
+        args = parse_json(text) if text and text.strip() else None
+    except ValueError as error:
+        return f"The arguments are not valid JSON: {error}."
+    return {} if args is None else args if isinstance(args, dict) else "The arguments are not a JSON object."
+
+
+def assemble(chunks: list[AIMessage]) -> AIMessage:
+    """A stream as one message. Its arguments are parsed here, since LangChain completes partial JSON."""
+    pieces = [chunk for chunk in chunks if isinstance(chunk, AIMessageChunk)]
+    if not pieces:
+        return chunks[-1]  # A model that cannot stream yields its whole reply.
+    whole = add_ai_message_chunks(*pieces)
+    calls, invalid = [], []
+    for piece in whole.tool_call_chunks:
+        args = _arguments(piece["args"])
+        if isinstance(args, str):
+            invalid.append(broken(piece["name"], piece["args"], piece["id"], args))
+        else:
+            calls.append(ToolCall(type="tool_call", name=piece["name"] or "", args=args, id=piece["id"]))
+    message = AIMessage(
+        whole.content,
+        id=whole.id,
+        response_metadata=whole.response_metadata,
+        usage_metadata=whole.usage_metadata,
+    )
+    # Set afterwards, or the message would parse calls of its own out of `additional_kwargs`.
+    message.additional_kwargs = whole.additional_kwargs
+    message.tool_calls, message.invalid_tool_calls = calls, invalid
+    return message
+
+
+def salvage(fault: Fault) -> AIMessage | None:
+    """Groq checks replies itself, and returns one that it dislikes inside an error."""
+    text = fault.body.get("failed_generation")
+    if not text or not isinstance(text, str):
+        return None
+    if "did not call a tool" in str(fault):
+        return AIMessage(text)
+    call = _arguments(text)
+    if isinstance(call, dict) and isinstance(call.get("name"), str) and "arguments" in call:
+        return AIMessage("", invalid_tool_calls=[broken(call["name"], call["arguments"], None, str(fault))])
+    return None
+
+
+def unfinished(error: Exception) -> AIMessage | None:
+    """Under a schema, OpenAI's client raises on a cut-off or filtered reply, which still costs money."""
+    endings = {"LengthFinishReasonError": "length", "ContentFilterFinishReasonError": "content_filter"}
+    if (reason := endings.get(type(error).__name__)) is None:
+        return None
+    completion = getattr(error, "completion", None)
+    text = completion.choices[0].message.content if completion else ""
+    message = AIMessage(text or "", response_metadata={"finish_reason": reason})
+    if completion and (used := completion.usage):
+        given, taken = used.prompt_tokens or 0, used.completion_tokens or 0
+        message.usage_metadata = {
+            "input_tokens": given,
+            "output_tokens": taken,
+            "total_tokens": given + taken,
+        }
+    return message
+
+
+def broke_off(message: AIMessage, chunks: list[AIMessage]) -> bool:
+    """Whether a stream ended without the server saying that the reply had."""
+    return isinstance(chunks[0], AIMessageChunk) and not (finish_reason(message) or _blocked(message))
+
+
+def _blocked(message: AIMessage) -> Any:
+    return (message.response_metadata.get("prompt_feedback") or {}).get("block_reason")
+
+
+def usable(message: AIMessage) -> AIMessage:
+    """The message, with any cut-off call marked invalid, or a `Fault` if it cannot be acted on."""
+    reason = finish_reason(message)
+    kind = _ENDINGS.get(reason)
+    metadata = message.response_metadata
+    refusal = message.additional_kwargs.get("refusal")
+    blocked = _blocked(message)
+    if refusal or blocked or metadata.get("normalized_finish_reason") == "refusal" or kind == "filtered":
+        raise Fault(f"it declined, or a filter stopped it ({refusal or blocked or reason})", "filtered")
+    if kind and kind != "cut_off":
+        raise Fault(f"the reply ended with {reason}", kind, again=kind != "overflow")
+    cut_off = is_cut_off(message)
+    if not (message.tool_calls or message.invalid_tool_calls):
+        if cut_off:
+            raise Fault(f"the reply was cut off ({reason})", "cut_off", again=True)
+        if not answer_text(message).strip():
+            raise Fault("the reply was empty", "empty", again=True)
+        return message
+    if not (cut_off or message.invalid_tool_calls):
+        return message
+    calls = list(message.tool_calls)
+    invalid = [_explained(call) for call in message.invalid_tool_calls]
+    if cut_off and calls and not (invalid and calls[-1]["args"]):
+        # Some servers close the JSON themselves, so arguments that parse may still be only a part.
+        last = calls.pop()
+        invalid.append(broken(last["name"], last["args"], last["id"], CUT_OFF))
+    elif cut_off:
+        invalid[-1]["error"] = CUT_OFF
+    return message.model_copy(update={"tool_calls": calls, "invalid_tool_calls": invalid})
+
+
+def _explained(call: InvalidToolCall) -> InvalidToolCall:
+    problem = _arguments(call["args"])
+    error = problem if isinstance(problem, str) else call.get("error") or "The call could not be read."
+    return broken(call["name"], call["args"], call["id"], error)
