@@ -67,7 +67,8 @@ async def test_users_with_look_alike_ids_see_and_erase_only_their_own(open_memor
         await memory.delete("an", items["ann"].id)
     with pytest.raises(NotFound):
         await memory.history("an", items["ann"].id)
-    await memory.add("other", "a car", replaces=items["ann"].id)
+    with pytest.raises(NotFound):
+        await memory.add("an", "a car", replaces=items["ann"].id)
     for gone in ("an", "a%"):
         assert await memory.forget(gone) == 1
     for user, item in items.items():
@@ -177,7 +178,8 @@ async def main():
     await memory.delete("ann", sys.argv[2])
     await memory.forget("ann")
     await memory.close()
-    print({"chromadb", "fastembed", "numpy", "langchain_core"} & set(sys.modules), *memory.db.folder.glob("chroma*"))
+    heavy = {"chromadb", "fastembed", "numpy", "langchain_core"}
+    print(heavy & set(sys.modules), *memory.db.folder.glob("chroma*"))
 
 asyncio.run(main())
 """

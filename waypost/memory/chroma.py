@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 from filelock import FileLock
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 BATCH = 2000
 SERVER_SECONDS = 20
+WAIT_SECONDS = 60
 # Chroma keeps four files open for each collection that it has touched, until the client closes.
 MAX_OPEN_COLLECTIONS = 32
 # A hosted model's answers vary a little from call to call.
@@ -74,7 +75,7 @@ class Chroma:
 
     def put(self, scope: str, model: list[float], vectors: Mapping[str, "Vector"]) -> None:
         def work(client: "ClientAPI", name: str) -> None:
-            _shelf(client, name, model).upsert(list(vectors), list(vectors.values()))
+            _shelf(client, name, model).upsert(list(vectors), [*vectors.values()])
 
         self._use(scope, work)
 
@@ -88,10 +89,9 @@ class Chroma:
         if self._home.exists():
             self._use(scope, work)
 
-    def drop(self, scope: str) -> None:
-        """Remove the scope's collection. Its vectors leave the files at the next `scrub`."""
-        if self._home.exists():
-            self._use(scope, _drop)
+    def drop(self, scope: str) -> bool:
+        """Remove the scope's collection, if it has one. Its vectors leave the files at the next `scrub`."""
+        return self._home.exists() and self._use(scope, _drop)
 
     def scrub(self) -> None:
         self._home.scrub()
@@ -114,11 +114,13 @@ def _shelf(client: "ClientAPI", name: str, model: list[float]) -> "Shelf":
     return client.create_collection(name, metadata=metadata, embedding_function=None)
 
 
-def _drop(client: "ClientAPI", name: str) -> None:
+def _drop(client: "ClientAPI", name: str) -> bool:
     from chromadb.errors import NotFoundError
 
     with suppress(NotFoundError):
         client.delete_collection(name)
+        return True
+    return False
 
 
 def _delete(shelf: "Shelf", ids: Collection[str]) -> None:
@@ -178,7 +180,7 @@ class _Server(_Home):
             self._url,
             ssl=self._url.startswith("https"),
             headers=self._headers,
-            settings=chromadb.Settings(anonymized_telemetry=False),
+            settings=chromadb.config.Settings(anonymized_telemetry=False),
         )
         client._server._session.timeout = SERVER_SECONDS
         return client
@@ -193,7 +195,7 @@ class _Embedded(_Home):
     """
 
     # Chroma shares one engine among a process's clients of a folder, and only the last to close stops it.
-    _all: "WeakValueDictionary[Path, _Embedded]" = WeakValueDictionary()
+    _all: ClassVar["WeakValueDictionary[Path, _Embedded]"] = WeakValueDictionary()
     _all_lock = threading.Lock()
 
     def __init__(self, path: Path) -> None:
@@ -232,7 +234,7 @@ class _Embedded(_Home):
         return self._path.exists()
 
     def scrub(self) -> None:
-        """Chroma leaves a dropped collection's log and folder behind, and a vector gives away much of its text."""
+        """Chroma keeps a dropped collection's log and folder, and a vector gives away much of its text."""
         if not self.exists():
             return
         with self._threads, self._processes():
@@ -258,7 +260,7 @@ class _Embedded(_Home):
 
     def _processes(self) -> FileLock:
         self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        return FileLock(self._path.with_suffix(".lock"), poll_interval=0.005)
+        return FileLock(self._path.with_suffix(".lock"), timeout=WAIT_SECONDS, poll_interval=0.005)
 
     def _begin(self) -> None:
         self._stamp.touch()
@@ -279,7 +281,7 @@ class _Embedded(_Home):
 
         if self._client is None:
             self._client = chromadb.PersistentClient(
-                self._path, chromadb.Settings(anonymized_telemetry=False)
+                self._path, chromadb.config.Settings(anonymized_telemetry=False)
             )
             self._token = uuid.uuid4().hex
         self._touched.add(name)

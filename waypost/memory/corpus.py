@@ -20,16 +20,14 @@ Mask = NDArray[np.bool_]
 class Weights:
     """How much each signal counts. benchmarks/recall.py measures them."""
 
-    vectors: float = 0.8
+    vectors: float = 0.9
     # A turn often only answers the one before it, or is explained by the one after.
-    context: tuple[tuple[int, float], ...] = ((-1, 0.3), (1, 0.15), (-2, 0.15), (2, 0.1))
-    after_question: float = 0.3
-    window: float = 0.5
-    sitting: float = 0.5
-    speaker: float = 0.5
-    date: float = 0.8
-    timed: float = 0.3
-    substance: float = 0.2
+    context: tuple[tuple[int, float], ...] = ((-1, 0.35), (1, 0.25), (-2, 0.3), (2, 0.2))
+    monologue: float = 0.3
+    """The share of `context` that is left where the speaker does not change, as in a run of notes."""
+    sitting: float = 0.6
+    speaker: float = 0.35
+    date: float = 0.7
     recency: float = 0.03
 
 
@@ -43,13 +41,6 @@ NEAR_COPY = 0.6
 POOL = 100
 
 _SPEAKER = re.compile(r"\s*([^\W\d][\w .'’-]{0,29}?)\s*(?::\s|：)")
-_ASKS_WHEN = re.compile(
-    r"^\W*when\b|\b(?:what|which) (?:year|month|day|date)\b|\bhow long\b|什么时候|哪天|多久"
-)
-_TELLS_WHEN = re.compile(
-    r"\b(?:yesterday|today|tonight|tomorrow|ago|recently|last (?:night|time)|(?:week|weekend|month|year)s?"
-    r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day|(?:19|20)\d\d)\b|[昨今明前后去][天年晚]|[上下][周个]|周[一二三四五六日末]|\d[月日号]"
-)
 _LATIN_WORD = re.compile("[A-Za-z\u00c0-\u024f]+")
 _OTHER_LETTER = re.compile(r"[^\W\d_A-Za-z\u00c0-\u024f]")
 
@@ -79,7 +70,6 @@ class _Reading:
     speaker: str
     latin: float
     asks: bool
-    tells_when: bool
 
     @classmethod
     def of(cls, entry: Entry) -> "_Reading":
@@ -90,7 +80,6 @@ class _Reading:
             speaker=label[1] if label else "",
             latin=latin_share(text[label.end() :] if label else text),
             asks="?" in text[-60:],
-            tells_when=bool(_TELLS_WHEN.search(text)),
         )
 
 
@@ -118,12 +107,11 @@ class Corpus:
         self._speakers = np.array([each.speaker for each in read], dtype=str)
         self._names = {each.speaker for each in read} - {""}
         self._asks = np.array([each.asks for each in read], dtype=float)
-        self._timed = np.array([each.tells_when for each in read], dtype=float)
-        self._substance = np.minimum(np.log1p([len(each.terms) for each in read]) / np.log(40), 1)
 
         blank = np.zeros_like(next(iter(vectors.values()), np.zeros(0)))
         self._matrix = np.array([vectors.get(entry.id, blank) for entry in entries], dtype=np.float32)
         self.vectors = {e.id: row for e, row in zip(entries, self._matrix, strict=True) if e.id in vectors}
+        self.has_all_vectors = len(self.vectors) == len(self._readings)
 
         self._dated = any(entry.at is not None for entry in entries)
         at = np.array([entry.at or 0.0 for entry in entries])
@@ -145,17 +133,18 @@ class Corpus:
         self._sitting = np.zeros(len(self.entries), dtype=int)
         # Where there is no such neighbour, -1.
         self._beside = {step: np.full(len(self.entries), -1) for step in (-2, -1, 1, 2)}
-        windows: list[list[str]] = [[] for _ in self.entries]
         for number, turns in enumerate(sittings):
             for place, position in enumerate(turns):
                 self._sitting[position] = number
                 for step, beside in self._beside.items():
                     if 0 <= place + step < len(turns):
                         beside[position] = turns[place + step]
-                windows[position] = self._terms_of(turns[max(place - 2, 0) : place + 3])
         self._talk = len(sittings) < len(self.entries)
         self._alone = (self._beside[-1] < 0) & (self._beside[1] < 0)
-        self._window_words = BM25(windows if self._talk else [], b=0.3)
+        self._in_dialogue = np.zeros(len(self.entries), dtype=bool)
+        for beside in (self._beside[-1], self._beside[1]):
+            self._in_dialogue |= (beside >= 0) & (self._speakers[beside] != self._speakers)
+        self._is_turn = np.array([entry.thread is not None for entry in self.entries], dtype=bool)
         self._sitting_words = BM25([self._terms_of(turns) for turns in sittings] if self._talk else [])
 
     def _terms_of(self, positions: Sequence[int]) -> list[str]:
@@ -193,19 +182,18 @@ class Corpus:
         score /= score.max() or 1
         if named:
             score += weights.speaker * np.isin(self._speakers, named) * np.sqrt(score)
-        if _ASKS_WHEN.search(text):
-            score += weights.timed * self._timed * np.sqrt(score)
-        score *= 1 + weights.substance * np.where(self._alone, 1, self._substance)
-        score += weights.date * on_date + weights.recency * self._recency * self._dated
+        score += (
+            weights.date * on_date * np.sqrt(score + 0.01) + weights.recency * self._recency * self._dated
+        )
 
         similar = (cosine >= min_similarity) & (trust >= 0.5)
         if strict:
             relevant = similar | (self._array(self._words.scores(telling_terms(text) & set(asked))) > 0)
             relevant |= self._shifted(relevant * self._asks, -1) > 0
-            relevant |= (on_date == 1) & ~self._alone
+            relevant |= (on_date == 1) & self._is_turn
         else:
             relevant = similar | (self._array(keywords) > 0)
-            relevant = np.isin(self._sitting, self._sitting[relevant]) | (on_date > 0)
+            relevant = np.isin(self._sitting, self._sitting[relevant]) | (on_date > 0) & self._is_turn
             relevant |= np.isin(self._speakers, named)
         if allowed is not None:
             relevant &= np.array(allowed)
@@ -223,13 +211,11 @@ class Corpus:
 
     def _context(self, own: Array, asked: list[str], weights: Weights) -> Array:
         """What each turn gains from those around it. A text that stands alone is its own context."""
-        near = weights.after_question * self._shifted(own * self._asks, -1)
-        for step, weight in weights.context:
-            near += weight * self._shifted(own, step)
-        near = np.where(self._alone, own * sum(weight for _, weight in weights.context), near)
-        window = self._array(fuse((weights.window, self._window_words.scores(asked))))
+        near = sum(weight * self._shifted(own, step) for step, weight in weights.context)
+        # Less for a lone text, since a turn's neighbours seldom match as well as the turn does.
+        near = np.where(self._alone, own / 2, near * np.where(self._in_dialogue, 1, weights.monologue))
         sitting = self._array(fuse((weights.sitting, self._sitting_words.scores(asked))))[self._sitting]
-        return near + window + sitting
+        return near + sitting
 
     def _shifted(self, values: Array, step: int) -> Array:
         beside = self._beside[step]
@@ -240,7 +226,8 @@ class Corpus:
         near = np.zeros(len(self.entries))
         if self._dated:
             first, last = (date.fromordinal(int(day)).year for day in (self._days.min(), self._days.max()))
-            for span in set(dates.spans(text, range(first, last + 1), date.today())):  # noqa: DTZ011
+            today = date.today()  # noqa: DTZ011 (days are local here)
+            for span in set(dates.spans(text[:1000], range(first, last + 1)[-50:], today)):
                 early, late = span.first.toordinal() - self._days, self._days - span.last.toordinal()
                 # A day early too, since the asker's time zone is not known.
                 closeness = np.where(

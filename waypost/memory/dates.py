@@ -27,9 +27,8 @@ _FORMS = [
         rf"{_YEAR}\s*年",
     )
 ]
-# From so many days ago, to so many.
+# From so many days ago, to so many. "Today" is left out: it seldom asks about the past.
 _RELATIVE = {
-    re.compile(r"\btoday\b|今天"): (0, 0),
     re.compile(r"\byesterday\b|昨[天晚]"): (1, 1),
     re.compile(r"\bday before yesterday\b|前天"): (2, 2),
     re.compile(r"\blast week\b|上个?(?:周|星期)"): (13, 1),

@@ -59,7 +59,7 @@ class Embedder:
 
     @cached_property
     def reads_chinese(self) -> bool:
-        """An English model finds all Chinese texts alike, and its scores would bury the keywords' good ones."""
+        """An English model finds all Chinese texts alike, and its scores would bury the keywords'."""
         first, second = (self.documents(side) for side in zip(*_PARAPHRASES, strict=True))
         matched = (first @ second.T).argmax(axis=1) == np.arange(len(_PARAPHRASES))
         return int(matched.sum()) >= len(_PARAPHRASES) - 1

@@ -19,7 +19,6 @@ _PIECES = re.compile(rf"([{_UNSPACED}]+)|({_LETTERS}(?:[-_./@]{_LETTERS})*)")
 _JOINTS = re.compile(r"[-_./@]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _CLITICS = re.compile(r"(?<=[a-z])['’](?:s|m|d|t|re|ve|ll)\b")
-_IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
 
 _STOP_WORDS = """
 a about after again all also am an and any are aren as at be because been before being both but by can could
@@ -34,7 +33,7 @@ _STOP_CHARACTERS = frozenset(
     "的了着是在我你您他她它们吗呢吧啊呀么什哪谁怎这那个些和与也都就还很有请一不对把被给叫只"
 )
 
-# Stemming cannot join these to their verbs and nouns, and people ask in one form about what they told in another.
+# Stemming cannot join these forms, and people ask in one about what they told in another.
 _IRREGULAR_FORMS = """
 become:became begin:began,begun break:broke,broken bring:brought build:built buy:bought catch:caught
 child:children choose:chose,chosen come:came draw:drew,drawn drink:drank drive:drove,driven eat:ate,eaten
@@ -51,8 +50,6 @@ _BASE_FORM = {
 }
 _stemmer = SnowballStemmer("english")
 
-CHARACTER_WEIGHT = 0.5
-
 
 def fold(text: str) -> str:
     """The text without differences of case, width or accents."""
@@ -64,7 +61,7 @@ def fold(text: str) -> str:
 
 
 def terms(text: str) -> list[str]:
-    """English stems, Chinese characters and their pairs, and codes such as XR-2041 both whole and in parts."""
+    """English stems, Chinese characters and their pairs, and codes such as XR-2041 whole and in parts."""
     found: list[str] = []
     for run, word in _PIECES.findall(_CLITICS.sub("", fold(text))):
         if run:
@@ -111,8 +108,6 @@ class BM25:
         for term in dict.fromkeys(query):
             postings = self._postings.get(term, {})
             weight = math.log(1 + (len(self._damping) - len(postings) + 0.5) / (len(postings) + 0.5))
-            if len(term) == 1 and _IS_UNSPACED.match(term):
-                weight *= CHARACTER_WEIGHT
             for position, count in postings.items():
                 scores[position] += weight * count * (self._k1 + 1) / (count + self._damping[position])
         return dict(scores)

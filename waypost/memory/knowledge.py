@@ -1,5 +1,6 @@
 """A knowledge base: text and Markdown files, read as passages that can be cited."""
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from waypost.plain import digest
 
 SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
 MAX_FILE_BYTES = 20_000_000
+
+log = logging.getLogger("waypost.memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +41,7 @@ class Knowledge:
         self._name = None if name is None else check_name("name", name)
         self._roots: dict[Path, None] = {}
         self._texts: dict[str, str] = {}
-        self._read: dict[str, tuple[object, list[Passage]]] = {}
+        self._read: dict[str, tuple[object, list[Passage]]] | None = None
         self._lock = threading.Lock()
         for path in paths:
             self.add(path)
@@ -54,9 +57,7 @@ class Knowledge:
     def add(self, path: str | os.PathLike[str]) -> "Knowledge":
         """Add a file, or a folder's text and Markdown files at any depth."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise InvalidInput(
-                f"Knowledge takes paths, not {type(path).__name__} {path!r:.60}. Give each file or folder as one argument."
-            )
+            raise InvalidInput(f"{path!r:.60} is not a path. Give each file or folder as one argument.")
         root = Path(os.path.abspath(os.path.expanduser(path)))
         if not os.path.exists(root):
             raise InvalidInput(
@@ -86,16 +87,20 @@ class Knowledge:
         return self
 
     def passages(self) -> tuple[tuple[object, ...], list[Passage]]:
-        """A version that changes with any document, and all passages. This blocks, and reads only what changed."""
+        """A version of the documents, and all their passages. This blocks, and reads only what changed."""
         from waypost.memory.splitting import split
 
         with self._lock:
             read: dict[str, tuple[object, list[Passage]]] = {}
             for source, origin, stamp in self._documents():
-                if (known := self._read.get(source)) is None or known[0] != stamp:
+                if (known := (self._read or {}).get(source)) is None or known[0] != stamp:
                     text = origin if isinstance(origin, str) else _read_file(origin)
                     known = stamp, [Passage(part, source, headings) for headings, part in split(text)]
                 read[source] = known
+            if self._roots and read != self._read and not any(passages for _, passages in read.values()):
+                log.warning(
+                    "%r holds no text. In a folder, only %s files are read.", self, ", ".join(SUFFIXES)
+                )
             self._read = read
         version = tuple((source, stamp) for source, (stamp, _) in read.items())
         return version, [passage for _, passages in read.values() for passage in passages]
@@ -159,9 +164,14 @@ def _read_file(file: Path) -> str:
         )
     # Unicode only: a guess among legacy code pages can be wrong with no sign of it.
     text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=1e9).best()
-    if text is None or "\0" in str(text) or data.startswith((b"%PDF", b"{\\rtf")):
+    if text is not None and "\0" in str(text):
         raise InvalidInput(
-            f"{file} is not UTF-8 text: it has another encoding, such as GBK or Windows-1252, or is a document "
-            "such as a PDF. Save it as UTF-8 text or Markdown."
+            f"{file} is not UTF-8 text: it holds NUL bytes, as binary files and UTF-16 with no byte-order "
+            "mark do. Save it as UTF-8 text or Markdown."
+        )
+    if text is None or data.startswith((b"%PDF", b"{\\rtf")):
+        raise InvalidInput(
+            f"{file} is not UTF-8 text: it has another encoding, such as GBK or Windows-1252, "
+            "or is a document such as a PDF. Save it as UTF-8 text or Markdown."
         )
     return str(text)

@@ -32,7 +32,7 @@ MAX_BATCH = 100_000
 
 
 class Memory:
-    """SQL holds the memories. Vectors and keyword indexes are derived from it, and catch up at each search."""
+    """SQL holds the memories. Vectors and keywords are derived from it, and catch up at each search."""
 
     def __init__(
         self,
@@ -88,7 +88,11 @@ class Memory:
             replaces=replaces,
             conflicts_with=conflicts_with,
         )
-        return (await self._save(check_user(user), [draft]))[0]
+        check_user(user)
+        for id in (replaces, conflicts_with):
+            if id is not None and await self.db.read(partial(memories.latest, user=user, id=id)) is None:
+                raise _not_found(user, id)
+        return (await self._save(user, [draft]))[0]
 
     async def add_many(self, user: str, items: Iterable[str | Mapping[str, Any]], **shared: Any) -> Items:
         """Store all or none. Each item is a text, or `add`'s arguments by name; `shared` applies to each."""
@@ -152,7 +156,7 @@ class Memory:
         return [item for item in items if keep is None or keep(item)]
 
     async def history(self, user: str, id: str | None = None, *, key: str | None = None) -> Items:
-        """Every version of the memory with this id or key, oldest first. With neither, all that was replaced."""
+        """Every version of the memory with this id or key, oldest first. With neither, all replaced ones."""
         check_user(user)
         if id is None and key is None:
             items = await self.db.read(partial(memories.items, user=user, history=True))
@@ -198,23 +202,24 @@ class Memory:
         return count
 
     async def prune(self, *, older_than: timedelta | float, user: str | None = None) -> int:
-        """Delete the unpinned memories that were neither stated nor found for so long, and return how many."""
+        """Delete unpinned memories that were neither stated nor found for so long, and return how many."""
         age = inputs.seconds(older_than)
 
         def work(user: str, tx: Tx) -> Items:
             stale = memories.unused(tx, user, age)
             return memories.remove(tx, user, stale) if stale else []
 
+        await self.db.write(memories.drop_old_marks, "memory")
         return sum([len(await self._remove(each, partial(work, each))) for each in await self._users(user)])
 
     async def rebuild(self, user: str | None = None, *, progress: Progress | bool | None = None) -> int:
-        """Embed the memories afresh from SQL, and return how many. A search does this by itself where needed."""
+        """Embed the memories afresh from SQL, and return how many. A search does so where needed."""
         count = 0
         users = await self._users(user)
         with reporting(progress, "Embedding memories") as report:
             for done, each in enumerate(users, 1):
                 self._retrieval.release(_scope(each))
-                await self._retrieval.off_loop(partial(self._vectors.drop, _scope(each), scrub=False))
+                await self._retrieval.off_loop(partial(self._vectors.drop, _scope(each)))
                 count += await self._embed(each, await self.list(each), strict=True)
                 if report is not None:
                     report(done, len(users))
@@ -260,9 +265,7 @@ class Memory:
         if ids and (gone := ids - await self.db.read(lambda tx: memories.current_ids(tx, user, ids))):
             await self._retrieval.off_loop(lambda: self._vectors.delete(_scope(user), gone))
             if not await self.list(user):
-                await self._retrieval.off_loop(
-                    lambda: self._vectors.drop(_scope(user), scrub=True, strict=False)
-                )
+                await self._retrieval.off_loop(lambda: self._vectors.erase(_scope(user), strict=False))
 
     async def _remove(self, user: str, work: Callable[[Tx], Items]) -> Items:
         gone = await self.db.write(work, "memory")
@@ -272,7 +275,7 @@ class Memory:
     async def _erased(self, user: str, scrub: bool) -> None:
         self._retrieval.release(_scope(user))
         try:
-            await self._retrieval.off_loop(lambda: self._vectors.drop(_scope(user), scrub=True))
+            await self._retrieval.off_loop(lambda: self._vectors.erase(_scope(user), strict=True))
         finally:
             if scrub:
                 await self.db.scrub()

@@ -24,7 +24,7 @@ class Recall:
 
 
 def compose(current: Sequence[MemoryItem], found: Sequence[MemoryItem], characters: int) -> Recall:
-    """The pinned ones of `current`, then those `found`, each with what contradicts it, within `characters`."""
+    """The pinned ones of `current`, then those `found` with what contradicts them, in `characters`."""
     by_id = {item.id: item for item in current}
     rivals: dict[str, list[MemoryItem]] = {}
     for item in current:

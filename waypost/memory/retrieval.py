@@ -68,8 +68,7 @@ class Retrieval:
 
     def is_ready(self, held: Held[Any], version: Hashable) -> bool:
         """Whether it is up to date, and lacks no vector that could be had now."""
-        whole = len(held.corpus.vectors) == len(held.items)
-        return held.version == version and (whole or not self.vectors.available)
+        return held.version == version and (held.corpus.has_all_vectors or not self.vectors.available)
 
     def build(
         self,
@@ -90,7 +89,10 @@ class Retrieval:
             texts = {entry.id: entry.text for entry in entries}
             known = earlier.corpus.vectors if earlier else {}
             vectors = self.vectors.complete(scope, texts, known, progress)
-            self.vectors.delete(scope, known.keys() - texts.keys())
+            if texts:
+                self.vectors.delete(scope, known.keys() - texts.keys())
+            elif version:  # Emptied, perhaps from another host, which cannot reach this one's files.
+                self.vectors.erase(scope, strict=False)
             held = Held(version, items, Corpus(entries, vectors, earlier.corpus if earlier else None))
             self._hold(scope, held)
             return held

@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 PASSAGE_BYTES = 1000
 
 _FRONT_MATTER = re.compile(r"\A---\n((?:[\w-]+:.*\n)(?:.+\n)*?)---(?:\n|\Z)")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad\x1a")) | {0xA0: " "}
 # A real parser, since a line that starts with # inside a code block is no heading.
 _markdown = MarkdownIt("commonmark").disable("inline")
@@ -26,7 +27,7 @@ _splitter = RecursiveCharacterTextSplitter(
 
 def split(text: str) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each passage, after the headings that it stands under."""
-    lines = unicodedata.normalize("NFC", text).translate(_INVISIBLE).splitlines()
+    lines = unicodedata.normalize("NFC", _COLOURS.sub("", text)).translate(_INVISIBLE).splitlines()
     # Its closing dashes would turn front matter into a heading.
     text = _FRONT_MATTER.sub(r"\1\n", "\n".join(line.rstrip() for line in lines).lstrip("\n"))
     lines = text.split("\n")

@@ -142,12 +142,17 @@ class Vectors:
             with self._index.tried():
                 self._chroma.delete(scope, ids)
 
-    def drop(self, scope: str, *, scrub: bool, strict: bool = True) -> None:
-        """Remove a whole scope."""
-        with self._index.tried(strict):
+    def drop(self, scope: str) -> None:
+        """Remove a whole scope, or raise."""
+        with self._index.tried(strict=True):
             self._chroma.drop(scope)
-            if scrub:
-                self._chroma.scrub()
+
+    def erase(self, scope: str, *, strict: bool) -> None:
+        """Remove a whole scope from the files too. If `strict`, also finish an erasure that was cut short."""
+        if strict or self._index.up:
+            with self._index.tried(strict):
+                if self._chroma.drop(scope) or strict:
+                    self._chroma.scrub()
 
     def close(self) -> None:
         self._chroma.close()

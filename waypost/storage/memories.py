@@ -12,6 +12,8 @@ from waypost.plain import digest, dumps, loads
 from waypost.records import moment
 from waypost.storage.database import Row, Tx
 
+MARK_SECONDS = 90 * 86400
+
 _COLUMNS = (
     "user_id, id, kind, text, source, digest, about, key, namespace, value, replaced_by, conflicts_with, "
     "seq, pinned, created_at, updated_at, used_at"
@@ -136,12 +138,26 @@ def remove(tx: Tx, user: str, ids: Collection[str]) -> list[MemoryItem]:
     return gone
 
 
-def forget(tx: Tx, user: str) -> int:
+def forget(tx: Tx, user: str, by_run: str | None = None) -> int:
     """Delete all of the user's memories, and bar what runs begun before now would add."""
     _advance(tx, user, 1)
     tx.run("DELETE FROM memory_marks WHERE owner = :owner AND name <> 'version'", owner=_owner(user))
     _set_mark(tx, user, "forgotten", tx.now)
+    if by_run is not None:
+        _set_mark(tx, user, digest("erased", by_run), tx.now)
     return tx.run("DELETE FROM memories WHERE user_id = :user", user=user)
+
+
+def was_erased_by(tx: Tx, user: str, run_id: str) -> bool:
+    return _mark(tx, user, digest("erased", run_id)) is not None
+
+
+def drop_old_marks(tx: Tx) -> None:
+    """Stop noting which runs were learned from, long after the last try to learn from them again."""
+    tx.run(
+        "DELETE FROM memory_marks WHERE name NOT IN ('version', 'forgotten') AND value < :cutoff",
+        cutoff=tx.now - MARK_SECONDS,
+    )
 
 
 def unused(tx: Tx, user: str, seconds: float) -> list[str]:

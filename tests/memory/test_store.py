@@ -1,0 +1,85 @@
+from typing import TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+from langgraph.runtime import Runtime
+from langgraph.store.memory import InMemoryStore
+
+from tests.memory.parts import texts
+from waypost.errors import InvalidInput
+from waypost.memory.store import MemoryStore
+
+
+def exercise(store):
+    store.put(("docs", "a"), "1", {"n": 1, "tags": ["x"], "meta": {"lang": "en"}})
+    store.put(("docs", "a"), "2", {"n": 1, "tags": ["x"], "meta": {"lang": "en"}})
+    store.put(("docs", "ab"), "1", {"n": 2, "meta": {"lang": "zh"}}, index=False)
+    store.put(("docs", "a"), "2", {"n": 3})
+    store.put(("other",), "empty", {})
+    store.put(("other",), "gone", {"n": 9})
+    store.delete(("other",), "gone")
+    store.delete(("other",), "never")
+
+    def found(prefix, **options):
+        return sorted((item.namespace, item.key) for item in store.search(prefix, **options))
+
+    return [
+        [
+            store.get(("docs", "a"), "2").value,
+            store.get(("other",), "empty").value,
+            store.get(("other",), "gone"),
+        ],
+        [found(()), found(("docs", "a")), len(found(("docs",), limit=2, offset=2))],
+        [
+            found(("docs",), filter=each)
+            for each in ({"n": {"$gte": 2}}, {"meta": {"lang": "zh"}}, {"tags": ["x"]})
+        ],
+        [
+            store.list_namespaces(**each)
+            for each in ({}, {"max_depth": 1}, {"suffix": ("a",)}, {"prefix": ("*", "ab")})
+        ],
+    ]
+
+
+async def test_the_store_answers_as_langgraphs_own_does_even_when_called_on_the_loop(plain_memory):
+    assert exercise(MemoryStore(plain_memory, "ann")) == exercise(InMemoryStore())
+
+
+async def test_a_graphs_sync_node_reads_and_writes_the_users_memory(plain_memory):
+    class State(TypedDict):
+        drink: str
+
+    def node(state: State, runtime: Runtime):
+        (best,) = runtime.store.search(("memories",), query="tea", limit=1)
+        runtime.store.put(("memories",), "home", {"text": "Lives in Rome"})
+        return {"drink": best.value["text"]}
+
+    await plain_memory.add_many("ann", ["Likes tea", {"text": "Lives in Oslo", "key": "home"}])
+    graph = StateGraph(State).add_node(node).add_edge(START, "node")
+
+    assert await graph.compile(store=MemoryStore(plain_memory, "ann")).ainvoke({}) == {"drink": "Likes tea"}
+    assert texts(await plain_memory.history("ann", key="home")) == ["Lives in Oslo", "Lives in Rome"]
+
+
+async def test_a_store_reaches_one_user_and_is_erased_with_them(plain_memory):
+    ann, bob = MemoryStore(plain_memory, "ann"), MemoryStore(plain_memory, "bob")
+    await ann.aput(("ann", "notes"), "k", {"secret": "tea"})
+
+    await bob.adelete(("ann", "notes"), "k")
+    assert [await bob.aget(("ann", "notes"), "k"), await bob.asearch(()), await bob.alist_namespaces()] == [
+        None,
+        [],
+        [],
+    ]
+    assert texts(await plain_memory.search("ann", "tea")) == ["secret: tea"]
+    await plain_memory.forget("ann")
+    assert await ann.asearch(()) == []
+
+
+async def test_a_store_with_no_user_refuses_everything(plain_memory):
+    store = MemoryStore(plain_memory, None)
+
+    with pytest.raises(InvalidInput, match="user="):
+        store.get(("a",), "k")
+    with pytest.raises(InvalidInput, match="user="):
+        await store.aput(("a",), "k", {})
