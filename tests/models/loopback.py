@@ -51,7 +51,7 @@ def calls(*each, **more):
     return Say(calls=each, **more)
 
 
-def error(status, message="It went wrong.", headers=None, **fields):
+def error(status, /, message="It went wrong.", headers=None, **fields):
     return Raw({"error": {"message": message, **fields}}, status, headers or {})
 
 

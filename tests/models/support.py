@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pytest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -14,6 +15,11 @@ from waypost.models.controls import LocalControls
 from waypost.models.gateway import Gateway
 from waypost.records import Usage
 from waypost.settings.gateway import GatewaySettings
+
+# Anthropic's and Google's clients raise these on their own.
+SDK_WARNINGS = pytest.mark.filterwarnings(
+    "ignore:Pydantic serializer", "ignore:Inheritance class Aiohttp", "ignore:coroutine 'ClientResponse.json'"
+)
 
 
 def function(name, description="", **properties):
@@ -29,7 +35,7 @@ TOOLS = (function("refund", "Pay an amount back.", amount="number"),)
 NAMES = {
     "openai": "openai:test",
     "anthropic": "anthropic:claude-sonnet-4-6",
-    "google": "google_genai:gemini-2.5-flash",
+    "google": "google_genai:gemini-2.0-flash",
     "deepseek": "deepseek:deepseek-chat",
     "groq": "groq:test",
     "ollama": "ollama:test",

@@ -7,12 +7,11 @@ import pytest
 from langchain_core.messages import HumanMessage, ToolMessage
 
 from tests.models.loopback import Raw
-from tests.models.support import TOOLS, Run, at, says
+from tests.models.support import SDK_WARNINGS, TOOLS, Run, at, says
 from waypost.errors import ModelFailed
 from waypost.models.text import answer_text
 
-# Both come from the SDKs themselves.
-pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer", "ignore:Inheritance class Aiohttp")
+pytestmark = SDK_WARNINGS
 
 
 def events(body):

@@ -19,13 +19,19 @@ from waypost.settings.gateway import GatewaySettings
 _MAX_BINDINGS = 128
 # Things that the gateway sends and can do without, by the words in which a server refuses them.
 _DISPENSABLE = {
-    "temperature": re.compile(r"temperature", re.I),
+    "temperature": re.compile(r"\btemperature\b", re.I),
     "system": re.compile(
         r"not support '(system|developer)'|(system role|developer instruction).{0,9}not", re.I
     ),
     "stream_options": re.compile(r"stream_options|include_usage"),
     "cache_control": re.compile(r"cache_control"),
 }
+
+
+def dispensable(fault: Fault, without: frozenset[str]) -> str | None:
+    """What to leave out next, if the server seems to have refused something that is not needed."""
+    named = (name for name, words in _DISPENSABLE.items() if name not in without and words.search(str(fault)))
+    return next(named, None) if fault.kind == "bad_request" else None
 
 
 class Call(NamedTuple):
@@ -71,7 +77,7 @@ class Client:
             self.name = f"{self.provider}:{self.short_name}"
             self.key = f"model:{self.name}@{self.url}" if self.url else f"model:{self.name}"
         self.profile: dict[str, Any] = dict(given.profile or {})
-        self.refused: set[str] = set() if self.profile.get("temperature", True) else {"temperature"}
+        self.refused = frozenset(() if self.profile.get("temperature", True) else ["temperature"])
         self.always_streams = getattr(given, "streaming", None) is True and self.family != "custom"
         # Such a model's `astream` falls back on `ainvoke`, which would pass the options for streams on.
         declines = getattr(given, "streaming", None) is False and "streaming" in given.model_fields_set
@@ -104,18 +110,18 @@ class Client:
         room = self.spec.max_tokens or max(0, *own) or min(window // 8, 8192)
         return int(window - min(room, window // 2))
 
-    def bind(self, call: Call, *, light: bool, streamed: bool) -> Binding:
+    def bind(self, call: Call, without: frozenset[str], *, light: bool, streamed: bool) -> Binding:
         """The model for this kind of call. Light work runs at temperature 0."""
-        key = (*map(id, call.tools), call.choice, id(call.schema), light, streamed, len(self.refused))
+        key = (*map(id, call.tools), call.choice, id(call.schema), light, streamed, without)
         if (binding := self._bindings.get(key)) is None:
             if len(self._bindings) >= _MAX_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            binding = self._bindings[key] = self._bind(call, light, streamed)
+            binding = self._bindings[key] = self._bind(call, without, light, streamed)
         return binding
 
-    def _bind(self, call: Call, light: bool, streamed: bool) -> Binding:
-        model, sampling = self.model, self._sampling(light)
-        kwargs = self._extras(light, streamed)
+    def _bind(self, call: Call, without: frozenset[str], light: bool, streamed: bool) -> Binding:
+        model, sampling = self.model, self._sampling(without, light)
+        kwargs = self._extras(without, light, streamed)
         if self.family == "ollama":
             model = model.model_copy(update=sampling)  # It takes these as a whole set, or from its fields.
         else:
@@ -139,42 +145,34 @@ class Client:
             except (TypeError, ValueError) as error:
                 raise Fault(f"it cannot take these tools: {error}", "bad_request") from error
             if isinstance(model, RunnableBinding) and not model.config and not model.config_factories:
-                model, kwargs = model.bound, {**model.kwargs, **kwargs}  # Saves merging them on each call.
+                kwargs, model = {**model.kwargs, **kwargs}, model.bound  # Saves merging them on each call.
         tool_tokens = count_data(call.tools) if call.tools else 0
         return Binding(model, kwargs, params, tool_tokens, (call.tools, call.schema))
 
-    def _sampling(self, light: bool) -> dict[str, Any]:
+    def _sampling(self, without: frozenset[str], light: bool) -> dict[str, Any]:
         sampling: dict[str, Any] = {}
         thinks = self.family == "anthropic" and self.params.get("thinking")
         takes_zero = "temperature" in type(self.model).model_fields and not thinks
         temperature = 0 if light and takes_zero else self.spec.temperature
-        if temperature is not None and "temperature" not in self.refused:
+        if temperature is not None and "temperature" not in without:
             sampling["temperature"] = temperature
         if self.spec.max_tokens is not None:
             name = {"google": "max_output_tokens", "ollama": "num_predict"}.get(self.family, "max_tokens")
             sampling[name] = self.spec.max_tokens
         return sampling
 
-    def _extras(self, light: bool, streamed: bool) -> dict[str, Any]:
+    def _extras(self, without: frozenset[str], light: bool, streamed: bool) -> dict[str, Any]:
         extras: dict[str, Any] = {}
         if not streamed and self.family in ("openai", "anthropic", "groq"):
             # Otherwise a listening callback makes `ainvoke` stream, and complete cut-off arguments by guess.
             extras["stream"] = False
         if streamed and self.family == "openai" and not self.model._use_responses_api({}):
-            extras["stream_usage"] = "stream_options" not in self.refused
-        if self.family == "anthropic" and not light and "cache_control" not in self.refused:
+            extras["stream_usage"] = "stream_options" not in without
+        if self.family == "anthropic" and not light and "cache_control" not in without:
             extras["cache_control"] = self.model.model_kwargs.get("cache_control") or {"type": "ephemeral"}
         if self.family == "google":
             extras["max_retries"] = 1  # It counts the first try, and takes 0 for its default.
         return extras
-
-    def learn(self, fault: Fault) -> str | None:
-        """If the server refused something that it can do without, stop sending it and return its name."""
-        for name, words in _DISPENSABLE.items():
-            if name not in self.refused and words.search(str(fault)):
-                self.refused.add(name)
-                return name
-        return None
 
     def explain(self, fault: Fault) -> str:
         """A fault's text, without this model's key, which some servers quote."""

@@ -55,6 +55,9 @@ _OVERFLOW = re.compile(
     r"|range of input length|maximum model length|reduce the length of the messages",
     re.I,
 )
+_MALFORMED = re.compile(
+    r"tool_use_failed|json_validate_failed|error parsing tool call|Failed to parse tool call|for AIMessage"
+)
 _BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid")
 _FILTERED = re.compile(r"content_filter|content_policy|data_?inspection_?failed|Content Exists Risk", re.I)
 _UNSUPPORTED = re.compile(r"response_format|json.schema|tool_choice|grammar", re.I)
@@ -96,7 +99,7 @@ def classify(error: Exception) -> Fault:
 def _kind(chain: list[BaseException], status: int | None, text: str) -> str | None:
     if isinstance(chain[0], core.ContextOverflowError) or (status != 429 and _OVERFLOW.search(text)):
         return "overflow"
-    if "tool_use_failed" in text or "json_validate_failed" in text or "error parsing tool call" in text:
+    if _MALFORMED.search(text):
         return "invalid_output"
     if status:
         if status in _BY_STATUS:
@@ -130,6 +133,8 @@ def _body(error: BaseException) -> Mapping[str, Any]:
 
 
 def _status(source: object) -> int | None:
+    if type(source).__module__ == "aiohttp.http_exceptions":
+        return None  # It labels a body that broke off 400, which no server said.
     for name in ("status_code", "code"):
         status = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
         if isinstance(status, int) and 400 <= status < 600:

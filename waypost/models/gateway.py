@@ -31,7 +31,7 @@ class Gateway:
         for client in self._clients.lineup(models).all:
             if client.pricer is None and needs_price:
                 raise InvalidInput(
-                    f"Model {client.name} has no known price, so a cost limit cannot hold. Give US dollars for "
+                    f"Model {client.name} has no known price, so a cost limit cannot hold. Give dollars for "
                     f"a million tokens: Models(prices={{{client.name!r}: {{'input': 1.0, 'output': 4.0}}}})."
                 )
 

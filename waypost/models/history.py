@@ -9,6 +9,7 @@ from waypost.models.client import Client
 from waypost.models.text import answer_text
 
 ORIGIN = "waypost_origin"
+_CALL_BLOCKS = ("tool_use", "function_call", "tool_call", "tool_call_chunk", "invalid_tool_call")
 _SIGNATURES = "__gemini_function_call_thought_signatures__"
 
 
@@ -21,12 +22,12 @@ def all_calls(message: AIMessage) -> list[ToolCall]:
     return message.tool_calls + broken
 
 
-def adapt(messages: Sequence[BaseMessage], client: Client) -> Sequence[BaseMessage]:
+def adapt(messages: Sequence[BaseMessage], client: Client, without: frozenset[str]) -> Sequence[BaseMessage]:
     """The messages to send to this client."""
     if client.family == "custom":
         return messages
     adapted: list[BaseMessage] = []
-    allow_system = "system" not in client.refused
+    allow_system = "system" not in without
     for message in messages:
         if isinstance(message, SystemMessage):
             adapted.append(message if allow_system else HumanMessage(message.content))
@@ -48,10 +49,9 @@ def _reply(message: AIMessage, client: Client) -> AIMessage:
         changes |= {"tool_calls": calls, "invalid_tool_calls": []}
     ids = [call["id"] for call in calls]
     if isinstance(message.content, list):
-        uses = [block for block in message.content if _is_use(block)]
-        if uses and (changes or [block["id"] for block in uses if isinstance(block, dict)] != ids):
-            # The client writes them anew from the calls, whose ids the results answer.
-            changes["content"] = [block for block in message.content if not _is_use(block)]
+        written = [_call_id(block) for block in message.content if _is_call(block)]
+        if written and (changes or written != ids):
+            changes["content"] = _relinked(message.content, ids, written)
     signatures = message.additional_kwargs.get(_SIGNATURES)
     if signatures and not signatures.keys() & set(ids):
         renamed = dict(zip(ids, signatures.values(), strict=False))
@@ -59,8 +59,25 @@ def _reply(message: AIMessage, client: Client) -> AIMessage:
     return message.model_copy(update=changes) if changes else message
 
 
-def _is_use(block: object) -> bool:
-    return isinstance(block, dict) and block.get("type") == "tool_use"
+def _is_call(block: object) -> bool:
+    return isinstance(block, dict) and block.get("type") in _CALL_BLOCKS
+
+
+def _call_id(block: Any) -> Any:
+    return block.get("call_id", block.get("id"))
+
+
+def _relinked(content: list[Any], ids: list[str | None], written: list[Any]) -> list[Any]:
+    """Content whose own copies of the calls agree with the ids that the results answer."""
+    renamed = iter(written if sorted(map(str, written)) == sorted(map(str, ids)) else ids)
+    blocks = []
+    for block in content:
+        if not _is_call(block):
+            blocks.append(block)
+        elif "call_id" in block and (call_id := next(renamed, None)):
+            # OpenAI's Responses API ties a reasoning item to the call after it, so that one must stay.
+            blocks.append(block | {"call_id": call_id})
+    return blocks  # The clients write the other blocks anew from the calls.
 
 
 def instructed(messages: Sequence[BaseMessage], text: str) -> list[BaseMessage]:

@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig
 
 from waypost.errors import ModelFailed
 from waypost.models import action, history, replies, routes
-from waypost.models.client import Binding, Call, Client
+from waypost.models.client import Binding, Call, Client, dispensable
 from waypost.models.contract import Caller, Prompt, Reply
 from waypost.models.controls import Controls, Throttled
 from waypost.models.faults import ADVICE, PASSING, Fault, classify
@@ -37,6 +37,7 @@ class Tries:
         self._on_token = caller.on_token if spoken else None
         self._heard: list[str] = []
         self._stream_broke = False
+        self._without: frozenset[str] = frozenset()
         self.usage: Usage | None = None
 
     async def run(self, chain: Sequence[Client], main: Client) -> Reply:
@@ -68,16 +69,18 @@ class Tries:
         notes: list[BaseMessage] = []
         way = retries = corrections = 0
         shortened = False
+        self._without = client.refused
         while True:
             try:
                 call = routes.shape(prompt, client, ways[way], acting, notes)
                 message, binding = await self._guarded(client, call, live=not acting)
-                if way:
-                    # Only now is it known that the route was refused, and not something else in the request.
-                    client.refused.update(ways[:way])
+                if way or self._without is not client.refused:
+                    # Only now is it known that these were refused, and not something else in the request.
+                    client.refused = client.refused.union(self._without, ways[:way])
                 message = replies.usable(action.read(message) if acting else message)
             except Fault as fault:
-                if fault.kind == "bad_request" and (dropped := client.learn(fault)):
+                if dropped := dispensable(fault, self._without):
+                    self._without |= {dropped}
                     self._retry(client, fault, without=dropped)
                 elif fault.kind == "bad_request" and way + 1 < len(ways):
                     way += 1
@@ -135,7 +138,9 @@ class Tries:
         settings, controls = self._settings, self._controls
         live = live and self._on_token is not None
         streamed = not client.never_streams and (client.always_streams or (live and not self._stream_broke))
-        binding = client.bind(call, light=self.prompt.purpose in LIGHT_PURPOSES, streamed=streamed)
+        binding = client.bind(
+            call, self._without, light=self.prompt.purpose in LIGHT_PURPOSES, streamed=streamed
+        )
         if wait := await controls.breaker_wait(client.key, settings.breaker):
             self.caller.emit("breaker", model=client.name, state="open", wait=round(wait, 3))
             raise Fault(f"it kept failing, so its breaker is open for {wait:.0f} s more", "unavailable")
@@ -151,6 +156,9 @@ class Tries:
         if change := await controls.breaker_record(client.key, settings.breaker, ok=ok, seconds=seconds):
             self.caller.emit("breaker", model=client.name, state=change)
         if isinstance(outcome, Fault):
+            outcome.again &= (
+                change != "opened"
+            )  # The next try would only meet the breaker, and hide the cause.
             raise outcome
         return outcome, binding
 
@@ -158,7 +166,7 @@ class Tries:
         self, client: Client, call: Call, binding: Binding, streamed: bool, live: bool
     ) -> AIMessage | Fault:
         """Send one request, and charge for whatever came back."""
-        messages = history.adapt(call.messages, client)
+        messages = history.adapt(call.messages, client, self._without)
         config: RunnableConfig = {"metadata": {"waypost_purpose": self.prompt.purpose}}
         if client.pricer and (callbacks := noting_cost(client.pricer)):
             config["callbacks"] = callbacks

@@ -62,7 +62,7 @@ class GatewaySettings(Section):
     per_model: Allowance = Allowance()
     models: dict[str, Allowance] = Field(default_factory=dict)
     breaker: BreakerPolicy = BreakerPolicy()
-    tool_breaker: BreakerPolicy = BreakerPolicy(slow_seconds=25.0)
+    tool_breaker: BreakerPolicy = BreakerPolicy()
     prices: dict[str, Price] = Field(default_factory=dict)
     daily_budget: PositiveFloat | None = None
     warn_at: Share = 0.8
