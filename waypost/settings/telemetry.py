@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, SecretStr
 
 from waypost.settings.section import Section
 
@@ -14,8 +14,11 @@ _Level = Annotated[
 class TelemetrySettings(Section):
     """The `[telemetry]` table. LangSmith and the OpenTelemetry exporter read their own usual variables."""
 
-    log_level: _Level = "info"
+    log_level: _Level | None = None
+    """None leaves it to the command."""
     log_format: Literal["auto", "json", "console"] = "auto"
-    """"auto" is "console" on a terminal, and "json" elsewhere."""
+
     metrics: bool = True
     otel: bool = False
+    pseudonym_key: SecretStr | None = None
+    """Keys the stand-ins for user ids that are personal. By default it is the LangSmith API key."""

@@ -13,8 +13,8 @@ _VARIABLE = re.compile(r"(?:^|_)(?:(?:API|ACCESS|SECRET|PRIVATE)_?KEY|TOKEN|SECR
 # Quantifiers are possessive or bounded, so that no text takes more than linear time.
 _SHAPED = re.compile(
     r"(?<![A-Za-z0-9])(?:"
-    r"(?:sk-|[sr]k_(?:live|test)_|lsv2_|ls__|gsk_|xai-|pplx-|tvly-|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-"
-    r"|xapp-|AIza|ya29\.|pypi-AgE)[\w-]{12,}+"
+    r"(?:sk-|[sr]k_(?:live|test)_|lsv2_|ls__|gsk_|xai-|pplx-|tvly-|whsec_|gh[pousr]_|github_pat_"
+    r"|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|pypi-AgE)[\w-]{12,}+"
     r"|(?:hf|npm|r8)_[A-Za-z0-9]{30,}+|(?:AKIA|ASIA)[A-Z0-9]{16}|(?:LTAI|AKID)[A-Za-z0-9]{12,}+"
     r"|(?<![_-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+|SG\.[\w-]{16,64}+\.[\w-]{16,}+"
     r"|hooks\.slack\.com/services/[\w/]++)"

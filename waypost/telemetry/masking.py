@@ -81,7 +81,7 @@ def _mask_scalar(item: str | float, label: str, known: tuple[str, ...]) -> Any:
     if isinstance(item, str):
         if label and credentials.is_named_secret(label, item):
             return "[secret]"
-        return (_mask_short if len(item) <= 40 else _mask)(item, label, known)
+        return (_mask_short if len(item) <= 4000 else _mask)(item, label, known)
     if label and credentials.is_named_secret(label, "0"):
         return "[secret]"
     if not _SMALLEST_NUMBER <= item < 1e19 or item != int(item):
@@ -96,7 +96,7 @@ def _mask(text: str, label: str, known: tuple[str, ...]) -> str:
     return _replace(text, [*credentials.find(simple, known), *personal.find(simple, label)])
 
 
-# The same keys, roles and names come by in every span.
+# Each prompt of a run repeats the one before, and the same keys come by in every span.
 _mask_short = lru_cache(maxsize=2048)(_mask)
 
 

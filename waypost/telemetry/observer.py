@@ -1,11 +1,48 @@
 """From a run's committed events to logs, metrics and OpenTelemetry spans."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+from waypost.errors import InvalidInput
 from waypost.records import Event
 from waypost.settings.telemetry import TelemetrySettings
+from waypost.telemetry.logs import configure_logging, log_events
+from waypost.telemetry.tracing import mask_by_default
+
+__all__ = ["configure_logging", "observe"]
+
+Listener = Callable[[Any, list[Event]], None]
 
 
-def observe(settings: TelemetrySettings) -> Callable[[Any, list[Event]], None]:
-    return lambda run, events: None
+def observe(settings: TelemetrySettings) -> Listener:
+    """A listener for each commit: it takes the run, indexable by column, and that commit's events."""
+    # A runner can call a model before any attempt, to learn from a run that ended in another process.
+    mask_by_default()
+    spans = _spans() if settings.otel else None
+
+    def listen(run: Any, events: list[Event]) -> None:
+        log_events(settings, run, events)
+        if settings.metrics:
+            _counter()(run, events)
+        if spans:
+            spans(run, events)
+
+    return listen
+
+
+@cache
+def _counter() -> Listener:
+    from waypost.telemetry.metrics import count
+
+    return count
+
+
+def _spans() -> Listener:
+    try:
+        from waypost.telemetry.otel import Spans
+    except ImportError:
+        raise InvalidInput(
+            "The setting telemetry.otel needs OpenTelemetry. Install it: pip install 'waypost[otel]'."
+        ) from None
+    return Spans()

@@ -34,7 +34,7 @@ _SHAPES = [
         ("card", r"3\d{3}[ -](?:\d{6}[ -]\d{4,5}|\d{4}[ -]\d{4}[ -]\d{2,3})"),
         ("card", r"62\d{4} \d{10,13}"),
         ("id", r"(?!000|666)\d{3}([ -])(?!00)\d\d\1(?!0000)\d{4}(?!-\d)"),
-        # China: mobiles, then landlines. North America. The United Kingdom and France. Any with its country code.
+        # China's mobiles and landlines; North America; the UK and France; any with its country code.
         ("phone", r"(?:(?:\+|00)?86[ -]?|\(\+?86\) ?)?1[3-9]\d(?:[ .-]?\d{4}){2}"),
         ("phone", r"(?:\(0[1-9]\d{1,2}\) ?|0[1-9]\d{1,2}[ -])[1-9]\d{2,3}[ -]?\d{4}"),
         (

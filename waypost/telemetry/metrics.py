@@ -1,0 +1,131 @@
+"""Prometheus metrics, counted from runs' events. Importing this loads prometheus_client."""
+
+import threading
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, get_args
+
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
+
+from waypost.plain import loads, shorten, storable
+from waypost.records import ENDED, Event, RequestKind, Usage
+from waypost.telemetry.masking import mask
+
+MAX_VALUES = 200
+"""How many values one label may take. Later ones are counted as "other"."""
+
+REGISTRY = CollectorRegistry()
+"""Waypost's own, so that it cannot clash with its host's."""
+
+_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 60, 120, 300, 900)
+
+
+def _counter(name: str, about: str, labels: str) -> Counter:
+    return Counter(f"waypost_{name}_total", about, labels.split(), registry=REGISTRY)
+
+
+def _histogram(name: str, about: str, label: str) -> Histogram:
+    return Histogram(f"waypost_{name}_seconds", about, [label], buckets=_SECONDS, registry=REGISTRY)
+
+
+RUNS = _counter("runs", "Times that a run entered a status.", "workflow version status")
+ERRORS = _counter("errors", "Failed runs, failed tries of models, and failed tool calls.", "source kind")
+TOOL_CALLS = _counter("tool_calls", "Tool calls, by how they ended.", "tool state")
+TOKENS = _counter("tokens", "Tokens of recorded model calls.", "workflow model type")
+COST = _counter("cost_dollars", "The cost of recorded model calls whose price is known.", "workflow model")
+CACHE_HITS = _counter("cache_hits", "Replies and results that came from the cache.", "source")
+REQUESTS = _counter("requests", "Requests put to people.", "kind")
+DECISIONS = _counter("decisions", "Requests settled, by how.", "kind state")
+RUN_SECONDS = _histogram("run", "A run's working time when it ends, without waiting for people.", "workflow")
+MODEL_SECONDS = _histogram("model", "A model call's time, retries included.", "model")
+TOOL_SECONDS = _histogram("tool", "A tool call's time.", "tool")
+BREAKERS = Gauge("waypost_open_breakers", "Open circuit breakers.", registry=REGISTRY)
+WAITING = Gauge("waypost_waiting_requests", "Open requests in the database.", ["kind"], registry=REGISTRY)
+
+_seen: dict[str, set[str]] = {}
+_lock = threading.Lock()
+
+
+def _bounded(label: str, value: object) -> str:
+    text = shorten(mask(storable(str(value or ""))), 100)
+    with _lock:
+        seen = _seen.setdefault(label, set())
+        if len(seen) < MAX_VALUES:
+            seen.add(text)
+        return text if text in seen else "other"
+
+
+@lru_cache(maxsize=4096)
+def _series(metric: Counter | Histogram, *values: object) -> Any:
+    labelled = [_bounded(label, value) for label, value in zip(metric._labelnames, values, strict=True)]
+    if metric is RUNS:
+        # Prometheus sees no increase in a series that begins at 1, and would miss the first failure.
+        for status in ENDED:
+            metric.labels(*labelled[:-1], status)
+    return metric.labels(*labelled)
+
+
+def _status(run: Any, event: Event) -> None:
+    _series(RUNS, run["workflow"], run["version"], event.type).inc()
+    if event.type in ENDED:
+        _series(RUN_SECONDS, run["workflow"]).observe(Usage(*loads(run["usage"])).seconds)
+    if event.type == "failed":
+        _series(ERRORS, "run", event.data.get("kind") or "error").inc()
+
+
+def _model(run: Any, event: Event) -> None:
+    data, workflow, model = event.data, run["workflow"], event.data["model"]
+    _series(MODEL_SECONDS, model).observe(data["seconds"])
+    _series(TOKENS, workflow, model, "input").inc(data["input_tokens"])
+    _series(TOKENS, workflow, model, "output").inc(data["output_tokens"])
+    _series(COST, workflow, model).inc(data["cost"])
+
+
+def _tool(run: Any, event: Event) -> None:
+    tool, state, seconds = event.data["tool"], event.data["state"], event.data.get("seconds")
+    _series(TOOL_CALLS, tool, state).inc()
+    if seconds is not None:
+        _series(TOOL_SECONDS, tool).observe(seconds)
+    if state == "failed":
+        _series(ERRORS, "tool", "failed").inc()
+
+
+def _setback(run: Any, event: Event) -> None:
+    kind = event.data.get("kind")
+    if "tool" in event.data:
+        if event.type != "fallback":
+            _series(ERRORS, "tool", "retried" if event.type == "retry" else "raised").inc()
+    elif kind != "thinking":  # That retry only takes back streamed text.
+        _series(ERRORS, "model" if "model" in event.data else "task", kind or "error").inc()
+
+
+_COUNTERS: dict[str, Callable[[Any, Event], None]] = {
+    **dict.fromkeys(("queued", "running", "waiting", "paused", *ENDED), _status),
+    **dict.fromkeys(("retry", "fallback", "tool_error"), _setback),
+    "model": _model,
+    "tool_finished": _tool,
+    "cache_hit": lambda run, event: _series(CACHE_HITS, "tool" if "tool" in event.data else "model").inc(),
+    "request": lambda run, event: _series(REQUESTS, event.data["kind"]).inc(),
+    "decision": lambda run, event: _series(DECISIONS, event.data["kind"], event.data["state"]).inc(),
+}
+
+
+def count(run: Any, events: list[Event]) -> None:
+    for event in events:
+        if counter := _COUNTERS.get(event.type):
+            counter(run, event)
+
+
+def render(open_breakers: list[str], waiting: Mapping[str, int]) -> tuple[bytes, str]:
+    """The body and content type of a scrape. `waiting` counts the open requests by kind."""
+    BREAKERS.set(len(open_breakers))
+    for kind in get_args(RequestKind):
+        WAITING.labels(kind).set(waiting.get(kind, 0))
+    return generate_latest(REGISTRY), CONTENT_TYPE_PLAIN_0_0_4
