@@ -14,24 +14,27 @@ _VARIABLE = re.compile(r"(?:^|_)(?:(?:API|ACCESS|SECRET|PRIVATE)_?KEY|TOKEN|SECR
 _SHAPED = re.compile(
     r"(?<![A-Za-z0-9])(?:"
     r"(?:sk-|[sr]k_(?:live|test)_|lsv2_|ls__|gsk_|xai-|pplx-|tvly-|whsec_|gh[pousr]_|github_pat_"
-    r"|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|pypi-AgE)[\w-]{12,}+"
+    r"|glpat-|xox[a-z]-|xapp-|AIza|ya29\.|pypi-AgE)(?![a-z_-]{0,19}+(?![\w-]))[\w-]{12,}+"
     r"|(?:hf|npm|r8)_[A-Za-z0-9]{30,}+|(?:AKIA|ASIA)[A-Z0-9]{16}|(?:LTAI|AKID)[A-Za-z0-9]{12,}+"
     r"|(?<![_-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+|SG\.[\w-]{16,64}+\.[\w-]{16,}+"
     r"|hooks\.slack\.com/services/[\w/]++)"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,8}-----(?:[\w\s+/=:,]|-(?!-))*+(?:-----END [A-Z ]{0,40}-----)?",
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,8}-----"
+    r"(?:[\w\s+/=:,]|-(?!-))*+(?:-----END [A-Z ]{0,40}-----)?",
     re.ASCII,
 )
 _IN_URL = re.compile(
     r"://[^\s:/@]{0,256}+:(?!\d{1,5}[/?\"',])([^\s/\"]{1,512})@|://([\w-]{20,256}+)@", re.ASCII
 )
 _PASSWORD = r"password|passwd|passphrase|(?<![a-z])pwd|密码|密碼|口令"
-_KEY = r"(?:api|access|secret|private|app|subscription)[ _-]?key|secret|(?:access|auth|api|refresh)[_-]?token|密钥"
+_KEY = r"(?:api|access|secret|private|subscription)[ _-]?key|secret|(?:access|auth|api|refresh)_?token|密钥"
 _NAMED = re.compile(
-    rf"(?:(?P<sure>{_PASSWORD}|{_KEY})|token|signature|令牌|(?<=[?&])(?:key|sig))"
+    r"(?=[abckprst密口令])(?:"  # The first letters of what follows: most places are passed over at once.
+    rf"(?:(?P<sure>{_PASSWORD}|{_KEY})|token|令牌|(?<=[?&-])signature|(?<=[?&])(?:key|sig))"
     r"(?P<link>\\?[\"']? {0,3}[:=] {0,3}| is:? | ?[是为]:? ?)"
-    r"(?:\\?\"(?P<double>[^\"\n]{1,512}?)\\?\"|'(?P<single>[^'\n]{1,512}+)'|(?P<bare>(?![\[{])[!#-%(*+\--:<-\[\]-|~]++))"
+    r"(?:\\?\"(?P<double>[^\"\n]{1,512}?)\\?\"|'(?P<single>[^'\n]{1,512}+)'"
+    r"|(?P<bare>(?![\[{])[!#-%(*+\--:<-\[\]-|~]++))"
     r"|(?:authorization\\?[\"']? ?[:=] ?\\?[\"']?(?:basic|token)|bearer) {1,3}(?P<bearer>[\w.~+/=-]{6,}+)"
-    r"|cookie\\?[\"']?: ?\\?[\"']?(?P<cookie>[\w.-]{1,64}+=[^\n\"']++)",
+    r"|cookie\\?[\"']?: ?\\?[\"']?(?P<cookie>[\w.-]{1,64}+=[^\n\"']++))",
     re.ASCII | re.IGNORECASE,
 )
 _HINTS = re.compile("pass|pwd|key|secret|token|sig|bearer|basic|cookie|密|令")

@@ -93,7 +93,9 @@ def _mask_scalar(item: str | float, label: str, known: tuple[str, ...]) -> Any:
 
 def _mask(text: str, label: str, known: tuple[str, ...]) -> str:
     simple = _simplified(text)
-    return _replace(text, [*credentials.find(simple, known), *personal.find(simple, label)])
+    secrets = list(credentials.find(simple, known))
+    ends = {end for _, end, _ in secrets}
+    return _replace(text, [*secrets, *personal.find(simple, label, ends)])
 
 
 # Each prompt of a run repeats the one before, and the same keys come by in every span.

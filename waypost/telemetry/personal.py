@@ -20,6 +20,7 @@ _MAILBOX_BACKWARDS = re.compile(rf"[{_LETTERS}0-9._%+'-]{{0,127}}[{_LETTERS}0-9_
 _DIGITS = re.compile(r"[0-9](?:[ .()-]{0,3}+[0-9]){6,}+")
 _URL_ESCAPE = re.compile(r"%(?:2[0-9A-F]|3[A-F]|0[9AD]|[5789A-F][0-9A-F])")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_REST_OF_HASH = re.compile(r"[0-9a-f]{1,128}+(?![a-z])", re.IGNORECASE)
 _START = re.compile(r"[+(]|(?<![0-9])[0-9]")
 _END = r"(?![0-9]|\.[1-9]|\.0[0-9])"
 _PROVINCE = "(?:1[1-5]|2[1-3]|3[1-7]|4[1-6]|5[0-4]|6[1-5]|71|8[1-3])"
@@ -42,7 +43,7 @@ _SHAPES = [
             r"(?:\+?1[ .-]?)?(?:\([2-9]\d\d\)[ -]?\d{3}[ .-]?|[2-9]\d\d([ .-])\d{3}(?:\1|-))\d{4}(?!-\d)",
         ),
         ("phone", r"07\d{3} \d{3} ?\d{3}|0[1-9](?: \d\d){4}"),
-        ("phone", r"(?:\+[1-9]|\(\+[1-9])(?!\d*\.\d\d(?![\d.]))(?:[ .()-]{0,2}\d){8,14}"),
+        ("phone", r"\(?\+(?:  )?[1-9](?!\d*\.\d\d(?![\d.]))(?:[ .()-]{0,2}\d){8,14}"),
     ]
 ]
 _ISSUED = re.compile(
@@ -55,32 +56,35 @@ _LABEL = re.compile(
     r"|(?:call|text|reach) (?:me|us|him|her)(?: at| on)?)|电话|電話|手机|手機|座机|联系方式|微信)"
     r"|(?P<id>(?<![a-z])(?:ssn|social[ _]security|national[ _]id|id[ _]card)|身份证|身份證|身分證)"
     r"|(?P<card>(?<![a-z])(?:card|visa|amex|mastercard)|卡)"
-    r"|(?P<other>(?<![a-z])(?:order|ord|invoice|inv|tracking|sku|item|product|ticket|transaction|run|request"
-    r"|waypost [a-z]{1,8}|price|amount|total|timestamp)|订单|单号|单|编号|流水|金额|[$¥￥€£]))"
+    r"|(?P<other>(?<![a-z])(?:order|ord|invoice|inv|tracking|sku|run"
+    r"|(?:item|product|ticket|transaction|request)(?=[ _-]?(?:id|n[ou]|#))"
+    r"|waypost [a-z]{1,8}|price|amount|total|timestamp)|订单|单号|编号|流水|金额|[$¥￥€£]))"
     r"(?:[ _-]?(?:number|num|no\.?|id)|号码|号|號碼|號)?s?(?: is|是|为)?[\s\"'\\:=#_\[-]{0,6}\Z"
 )
 _SEPARATORS = re.compile(r"[^0-9]")
 
 
-def find(text: str, label: str = "") -> Iterator[Finding]:
+def find(text: str, label: str, secret_ends: set[int]) -> Iterator[Finding]:
     """What is personal in `text`. `label` is the key that it stood under, if any."""
     if "@" in text or "%40" in text:
-        yield from _emails(text)
-    if "%" in text:
-        text = _URL_ESCAPE.sub(lambda escape: "  +" if escape[0] == "%2B" else "   ", text)
+        yield from _emails(text, secret_ends)
+    if "%" in text:  # The digits of an escape are no part of a number.
+        text = _URL_ESCAPE.sub(lambda escape: "+  " if escape[0] == "%2B" else "   ", text)
     done = 0
     for digits in _DIGITS.finditer(text):
-        for start in _START.finditer(text, max(digits.start() - 2, 0), digits.end() - 6):
+        for start in _START.finditer(text, max(digits.start() - 3, 0), digits.end() - 6):
             if start.start() >= done and (finding := _number_at(text, start.start(), digits.start(), label)):
                 done = finding[1]
                 if finding[2] != "other":
                     yield finding
 
 
-def _emails(text: str) -> Iterator[Finding]:
+def _emails(text: str, secret_ends: set[int]) -> Iterator[Finding]:
     done = 0
     for domain in _DOMAIN.finditer(text):
         at = domain.start()
+        if at in secret_ends:  # A password in a URL, and the host after it.
+            continue
         if mailbox := _MAILBOX_BACKWARDS.match(text[max(at - 128, done) : at][::-1]):
             yield at - mailbox.end(), domain.end(), "email"
             done = domain.end()
@@ -112,7 +116,7 @@ def _joins(character: str) -> bool:
 
 def _is_in_name(text: str, start: int, end: int) -> bool:
     """Digits can happen to look personal inside a hash or a UUID."""
-    if text[end : end + 1] in tuple("abcdefABCDEF"):
+    if _REST_OF_HASH.match(text, end):
         return True
     uuids = _UUID.finditer(text, max(start - 35, 0), end + 35)
     return any(uuid.start() < end and start < uuid.end() for uuid in uuids)
