@@ -6,16 +6,103 @@ Names load on first use, so that the command line starts without LangChain.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-_HOMES = {
-    "errors": "AlreadyDecided Busy Expired Forbidden Incompatible InvalidInput ModelFailed NotCompleted "
-    "NotFound Rejected StorageError ToolError WaitTimeout WaypostError",
-    "records": "Event Limits ModelCall Request Run Step ToolCall Usage",
-}
-_MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
+__all__ = [
+    "Agent",
+    "AlreadyDecided",
+    "AsyncRunner",
+    "Busy",
+    "Event",
+    "Expired",
+    "Forbidden",
+    "Guard",
+    "Incompatible",
+    "InvalidInput",
+    "Knowledge",
+    "Limits",
+    "MemoryItem",
+    "ModelCall",
+    "ModelFailed",
+    "Models",
+    "NotCompleted",
+    "NotFound",
+    "Rejected",
+    "Replay",
+    "Request",
+    "Run",
+    "Runner",
+    "Settings",
+    "Step",
+    "StorageError",
+    "Team",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "Usage",
+    "Verdict",
+    "WaitTimeout",
+    "WaypostError",
+    "Workflow",
+    "acall_model",
+    "call_model",
+    "tool",
+]
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from waypost.errors import (
+        AlreadyDecided,
+        Busy,
+        Expired,
+        Forbidden,
+        Incompatible,
+        InvalidInput,
+        ModelFailed,
+        NotCompleted,
+        NotFound,
+        Rejected,
+        StorageError,
+        ToolError,
+        WaitTimeout,
+        WaypostError,
+    )
+    from waypost.graphs.agent import Agent
+    from waypost.graphs.calling import acall_model, call_model
+    from waypost.graphs.team import Team
+    from waypost.graphs.workflow import Workflow
+    from waypost.memory.knowledge import Knowledge
+    from waypost.memory.long_term import MemoryItem
+    from waypost.models.choice import Models
+    from waypost.nodes.guards import Guard
+    from waypost.records import Event, Limits, ModelCall, Request, Run, Step, ToolCall, Usage
+    from waypost.runs.blocking import Runner
+    from waypost.runs.replay import Replay
+    from waypost.runs.runner import AsyncRunner
+    from waypost.settings import Settings
+    from waypost.tools.definition import Tool, ToolContext, Verdict, tool
+else:
+    _HOMES = {
+        "errors": "AlreadyDecided Busy Expired Forbidden Incompatible InvalidInput ModelFailed NotCompleted NotFound Rejected StorageError ToolError WaitTimeout WaypostError",
+        "records": "Event Limits ModelCall Request Run Step ToolCall Usage",
+        "graphs.agent": "Agent",
+        "graphs.calling": "acall_model call_model",
+        "graphs.team": "Team",
+        "graphs.workflow": "Workflow",
+        "memory.knowledge": "Knowledge",
+        "memory.long_term": "MemoryItem",
+        "models.choice": "Models",
+        "nodes.guards": "Guard",
+        "runs.blocking": "Runner",
+        "runs.replay": "Replay",
+        "runs.runner": "AsyncRunner",
+        "settings": "Settings",
+        "tools.definition": "Tool ToolContext Verdict tool",
+    }
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULE_OF:
-            raise AttributeError(f"module 'waypost' has no attribute {name!r}")
-        return getattr(import_module(f"waypost.{_MODULE_OF[name]}"), name)
+        for module, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"waypost.{module}"), name)
+        raise AttributeError(f"module 'waypost' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

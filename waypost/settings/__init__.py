@@ -50,16 +50,18 @@ def project_root() -> Path:
     return next((d for d in (here, *here.parents) if any((d / mark).is_file() for mark in marks)), here)
 
 
-def load_settings(**given: Any) -> Settings:
-    """Read the settings. An argument that is None counts as not given."""
+def load_settings(base: Settings | None = None, /, **given: Any) -> Settings:
+    """Read the settings, or start from `base`. An argument that is None counts as not given."""
     root = project_root()
     named = os.environ.get("WAYPOST_CONFIG")
     path = Path(named) if named else root / FILE_NAME
     values: dict[str, Any] = {"db": str(root / ".waypost" / "waypost.db")}
-    if named or path.is_file():
-        values |= _read_file(path)
     try:
-        values = _merge(values, EnvSettingsSource(_Variables)())
+        if base is not None:
+            values = dict(base) | {"db": base.db or values["db"]}
+        else:
+            values |= _read_file(path) if named or path.is_file() else {}
+            values = _merge(values, EnvSettingsSource(_Variables)())
         return Settings.model_validate(_merge(values, {k: v for k, v in given.items() if v is not None}))
     except SettingsError as error:
         raise InvalidInput(f"A WAYPOST_* variable cannot be read ({error}). Give it as JSON.") from None

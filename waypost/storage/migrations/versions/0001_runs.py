@@ -71,8 +71,9 @@ def upgrade() -> None:
 
     op.create_table(
         "calls",
-        *_need(Text, "run_id key thread_id kind tool effect args digest state"),
-        *_maybe(Text, "worker signature result note owner"),
+        # `proposed` names the call as it was first made; `digest` names what it does, after any edit.
+        *_need(Text, "run_id key thread_id kind tool effect args proposed digest state"),
+        *_maybe(Text, "worker signature result note owner history"),
         # `ended` is proof that the latest attempt is no longer running.
         *_zero("attempt tries ended seq"),
         *_need(Double, "started_at"),
@@ -111,6 +112,7 @@ def upgrade() -> None:
         "checkpoints",
         *_need(Text, "thread_id ns id"),
         *_maybe(Text, "parent_id run_id"),
+        *_zero("step"),
         *_need(LargeBinary, "data"),
         PrimaryKeyConstraint("thread_id", "ns", "id"),
     )
@@ -136,6 +138,7 @@ def upgrade() -> None:
     op.create_table(
         "chores",
         *_need(Text, "run_id kind"),
+        *_maybe(Text, "owner"),
         *_zero("seq attempts"),
         *_need(Double, "due_at"),
         PrimaryKeyConstraint("run_id", "kind", "seq"),

@@ -1,0 +1,73 @@
+"""One attempt at a run: from an owner's claim until it lets go."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.runtime import RunControl
+
+from waypost.attempts.branches import Branches
+from waypost.attempts.halts import Stopped
+from waypost.attempts.meter import Meter
+from waypost.attempts.services import Services
+from waypost.plain import loads
+from waypost.records import Limits
+from waypost.storage.database import Row
+from waypost.storage.journal import Journal
+from waypost.storage.states import Codec
+
+
+class Attempt:
+    """The run's fixed facts, and the state that its nodes share."""
+
+    def __init__(self, services: Services, row: Row, limits: Limits) -> None:
+        self.services = services
+        self.loop = asyncio.get_running_loop()
+        self.run_id: str = row["id"]
+        self.user: str | None = row["user_id"] or None
+        self.roles: tuple[str, ...] = tuple(loads(row["roles"]))
+        self.context: dict[str, Any] = loads(row["context"])
+        self.thread: str = json.loads(row["thread"])
+        self.position: int = row["position"]
+        self.is_fork: bool = row["fork"] is not None
+        self.interjections: dict[str, str] = json.loads(row["fork"])["says"] if self.is_fork else {}
+        """What the user says in a fork, by the number of turns before it."""
+        self.has_past: bool = row["fence"] > 1 or self.is_fork or services.record is not None
+        """Whether anything can be on record already."""
+        self.journal = Journal(services.store, row)
+        self.journal.on_pause = lambda: self.stop("paused")
+        self.meter = Meter(self.journal, services, limits, row["allowance"])
+        self.branches = Branches()
+        self.controls: set[RunControl] = set()
+        self.writes: dict[str, asyncio.Task[Any]] = {}
+        """Writes under way, by ledger key. Cancelling a node does not cancel them."""
+        self.stop_as: str | None = None
+        self.traced = False
+        self.trace_config: Callable[[], RunnableConfig] = RunnableConfig
+        self.cache: dict[Any, Any] = {}
+        """What nodes work out once for each attempt."""
+
+    def keep_output(self, codec: Codec, output: Any, *, is_state: bool) -> None:
+        """Stage what `Run.output` gives. A graph's state holds `Run.messages` too."""
+        data = codec.encode(output, self.journal.shelf, is_state=is_state)
+        self.journal.stage(lambda run: run.put_value("output", data))
+
+    def stop(self, status: str) -> None:
+        """Begin nothing new. The run takes this status once what is under way has ended."""
+        self.stop_as = self.stop_as or status
+        for control in self.controls:
+            control.request_drain()
+        self.branches.wake()
+
+    def check(self) -> None:
+        if self.stop_as:
+            raise Stopped
+
+    async def sleep(self, seconds: float) -> None:
+        """Sleep, unless the run is stopped first."""
+        until = self.loop.time() + seconds
+        while not self.stop_as and (left := until - self.loop.time()) > 0:
+            await self.branches.change(left)
+        self.check()

@@ -1,0 +1,156 @@
+"""Following a user's own graph through its callbacks: which node is where, and what its models use."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.outputs import LLMResult
+from langgraph.config import get_config
+from langgraph.runtime import RunControl
+
+from waypost.attempts.direct import usage_of
+from waypost.attempts.halts import Failed
+from waypost.attempts.scope import Scope, current_scope
+from waypost.errors import InvalidInput
+from waypost.records import Usage
+
+_NS = "langgraph_checkpoint_ns"
+OWN_NODE = "waypost_node"
+"""In the metadata of an agent's nodes, which keep their own record."""
+PLACE = "waypost_place"
+"""In the metadata of everything that one graph runs. Callbacks reach the graphs of its workers too."""
+
+
+@dataclass
+class Task:
+    """One execution of a node. Its calls are numbered from 0 each time it runs."""
+
+    place: str
+    step: tuple[str, int]
+    calls: Iterator[int] = field(default_factory=itertools.count)
+    parked: bool = False
+
+
+class Places(BaseCallbackHandler):
+    """Names each task by node, step and position. LangGraph's task ids would differ in a replay or a fork."""
+
+    run_inline = True
+    raise_error = True
+
+    def __init__(self, scope: Scope, control: RunControl) -> None:
+        self._scope = scope
+        self._control = control
+        self._tasks: dict[str, Task] = {}
+        self._running: dict[UUID, str] = {}
+        self._models: dict[UUID, tuple[float, dict[str, Any]]] = {}
+        self._turns: set[tuple[str, int]] = set()
+
+    def graph_place(self, task_ns: str) -> str:
+        """The place of the graph that a task belongs to."""
+        graph_ns = task_ns.rpartition("|")[0]
+        last = graph_ns.rpartition("|")[2]
+        if last.isdigit():  # A node's second or later subgraph.
+            return f"{self.graph_place(graph_ns)}{last}/"
+        if task := self._tasks.get(graph_ns):
+            return f"{task.place}/"
+        return f"{self._scope.place}{graph_ns}/" if graph_ns else self._scope.place
+
+    def task(self) -> Task:
+        """The task that is calling."""
+        task = self._tasks.get(get_config().get("metadata", {}).get(_NS, ""))
+        if task is None:
+            raise InvalidInput(
+                "Waypost cannot tell which node is calling, so it could not keep the call from running twice. "
+                "Call from a node, and do not replace the callbacks in the config that you pass to a subgraph."
+            )
+        return task
+
+    def count_turn(self, task: Task) -> None:
+        """In a user's graph, a turn is a step in which models were called."""
+        if task.step not in self._turns:
+            self._turns.add(task.step)
+            self._scope.attempt.meter.charge(Usage(turns=1))
+
+    def is_turn_counted(self, task: Task) -> bool:
+        return task.step in self._turns
+
+    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        metadata = kwargs.get("metadata") or {}
+        ns, step = metadata.get(_NS), metadata.get("langgraph_step")
+        if metadata.get(PLACE) != self._scope.place:
+            return
+        if (
+            ns is None
+            or f"graph:step:{step}" not in (kwargs.get("tags") or ())
+            or ns in self._running.values()
+        ):
+            return
+        node = metadata["langgraph_node"]
+        graph = self.graph_place(ns)
+        position = "".join(f".{part}" for part in _numbers(metadata["langgraph_path"]))
+        self._tasks[ns] = Task(f"{graph}{node}@{step}{position}", (graph, step))
+        self._running[run_id] = ns
+        if not (metadata.get(OWN_NODE) or node.startswith("__")):
+            self._scope.attempt.journal.phase = node
+            self._scope.emit("node", node=node, step=step)
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if (ns := self._running.pop(run_id, None)) and (task := self._tasks.pop(ns, None)) and task.parked:
+            raise Failed(
+                f"Node {task.place.rpartition('/')[2].partition('@')[0]} caught the pause of a call that had to "
+                "wait, and went on without it. Catch ToolError there, not Exception, then resume."
+            )
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if ns := self._running.pop(run_id, None):
+            self._tasks.pop(ns, None)
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        metadata = kwargs.get("metadata") or {}
+        # The gateway counts its own calls.
+        if "waypost_purpose" not in metadata and metadata.get(PLACE) == self._scope.place:
+            self._models[run_id] = (time.monotonic(), metadata)
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self._models.pop(run_id, None)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if (started := self._models.pop(run_id, None)) is None:
+            return
+        began, metadata = started
+        attempt = self._scope.attempt
+        provider, name = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
+        model = f"{provider}:{name}"
+        usage = usage_of(response, provider, name, attempt.services.settings.gateway)
+        attempt.meter.charge(usage)
+        if task := self._tasks.get(metadata.get(_NS, "")):
+            self.count_turn(task)
+        tokens = {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cost": usage.cost,
+        }
+        self._scope.emit("model", purpose="direct", model=model, seconds=time.monotonic() - began, **tokens)
+        if attempt.meter.spent() or attempt.meter.over_budget():
+            self._control.request_drain("limit")
+
+
+def _numbers(path: Any) -> Iterator[int]:
+    for part in path:
+        if isinstance(part, tuple | list):
+            yield from _numbers(part)
+        elif type(part) is int:
+            yield part
+
+
+def next_call(what: str) -> tuple[Scope, Places, Task, str]:
+    """For a call from a user's own node: its scope, its task, and the call's ledger key."""
+    scope = current_scope(what)
+    if scope.places is None:
+        raise InvalidInput(f"{what} can be called only from a node of a Workflow.")
+    task = scope.places.task()
+    return replace(scope, place=task.place), scope.places, task, f"{task.place}#{next(task.calls)}"

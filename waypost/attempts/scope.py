@@ -1,0 +1,120 @@
+"""Where in a run some code is working, and how it asks people from there."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from waypost.attempts.attempt import Attempt
+from waypost.attempts.halts import Failed, GivenUp, Parked
+from waypost.errors import InvalidInput
+from waypost.plain import dumps, loads
+from waypost.records import Request
+from waypost.storage import requests
+from waypost.storage.requests import Ask
+from waypost.storage.runs import read_value
+
+if TYPE_CHECKING:
+    from waypost.attempts.places import Places
+
+POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`place` starts every ledger key made here, and is the same each time the run comes by.
+
+    `worker` is the path of names that people see. `branch` is the place of the enclosing worker.
+    `hints` are words for the model's next turn, by id, such as why its task is being tried again.
+    `places` is set inside a user's own graph.
+    """
+
+    attempt: Attempt
+    place: str = ""
+    worker: str | None = None
+    branch: str = ""
+    hints: dict[str, str] = field(default_factory=dict)
+    places: "Places | None" = None
+
+    def below(self, name: str) -> str:
+        return f"{self.worker}/{name}" if self.worker else name
+
+    def emit(self, type: str, /, **data: Any) -> None:
+        self.attempt.journal.emit(type, self.worker, **data)
+
+    async def once(self, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Plain data that is worked out once in a run, so that a resume or a replay sees the same."""
+        if self.attempt.has_past and (stored := await self.read(name)) is not None:
+            return loads(stored)
+        value = await work()
+        self.keep(name, value)
+        return value
+
+    def keep(self, name: str, value: Any) -> None:
+        self.attempt.journal.stage(lambda run: run.put_value(f"{self.place}:{name}", dumps(value).encode()))
+
+    async def read(self, name: str) -> bytes | None:
+        run_id, db = self.attempt.run_id, self.attempt.services.store.db
+        return await db.read(lambda tx: read_value(tx, run_id, f"{self.place}:{name}"))
+
+    async def replayed(self, name: str) -> Any:
+        """In a replay, what the recorded run kept: the mishaps that shaped it, which will not happen again."""
+        return loads(await self.read(name)) if self.attempt.services.record else None
+
+    async def ask(self, asked: Ask) -> Request:
+        """The request as it stands now, opened if this is the first time."""
+        return await self.attempt.journal.commit(lambda run: requests.ask(run, asked), "request")
+
+    async def decision(self, asked: Ask) -> Request:
+        """Ask, and wait for the decision."""
+        while (request := await self.ask(asked)).state == "open":
+            await self.wait([request.id])
+        return request
+
+    async def wait(self, request_ids: list[str]) -> None:
+        """Return once one of the requests is settled. If no worker is busy meanwhile, park the run."""
+        attempt = self.attempt
+        with attempt.branches.idle(self.branch):
+            while not await attempt.services.store.db.read(lambda tx: requests.any_settled(tx, request_ids)):
+                if attempt.stop_as or attempt.branches.should_park():
+                    raise Parked(request_ids)
+                await attempt.branches.change(POLL_SECONDS)
+
+    async def unstick(self, key: str, about: str, reason: str, args: Any = None) -> str | None:
+        """Ask a person whether to go on. Returns their guidance, if any; a rejection fails the run."""
+        whole_run = key.startswith("limit:")
+        worker = None if whole_run else self.worker
+        request = await self.decision(Ask(key, "stuck", about, reason, worker, args=args))
+        if request.state == "rejected":
+            # If the failed run is resumed, it asks afresh.
+            self.attempt.journal.stage(lambda run: requests.spend(run, request))
+            why = f": {request.value}" if request.value else "."
+            raise (Failed if whole_run else GivenUp)(
+                f"{reason} {request.decided_by or 'A person'} ended it{why}"
+            )
+        return str(request.value) if request.state == "answered" else None
+
+    async def within_limits(self) -> str | None:
+        """If the run has met a limit, ask whether to go on. All workers share the one request."""
+        meter = self.attempt.meter
+        grants, limit = meter.grants, meter.spent()
+        if limit is None:
+            return None
+        args = {"limit": limit, "turns": self.attempt.journal.usage.turns}
+        guidance = await self.unstick(
+            f"limit:{grants}", "limit", f"The run reached its limit of {limit}.", args
+        )
+        meter.grant(grants)
+        return guidance
+
+
+current: ContextVar[Scope | None] = ContextVar("waypost_scope", default=None)
+
+
+def current_scope(what: str) -> Scope:
+    if (scope := current.get()) is None:
+        raise InvalidInput(
+            f"{what} needs a Waypost runner, which keeps its ledger and its approvals. Pass the agent to "
+            "Runner().run, or wrap your own graph in Workflow(name, graph) and run that."
+        )
+    return scope

@@ -1,0 +1,96 @@
+"""What a runner lends to all of its runs."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from waypost.attempts.live import Live
+from waypost.attempts.threads import Threads
+from waypost.models.controls import Controls
+from waypost.settings import Settings
+from waypost.storage.owners import Owner
+from waypost.storage.runs import RunStore
+
+if TYPE_CHECKING:
+    from waypost.memory.long_term import Memory
+    from waypost.models.contract import Prompt
+    from waypost.models.gateway import Gateway
+    from waypost.tools.definition import Tool, ToolContext
+
+T = TypeVar("T")
+Intercept = Callable[["Tool", dict[str, Any], "ToolContext", Callable[[], Awaitable[Any]]], Awaitable[Any]]
+
+logger = logging.getLogger("waypost")
+
+
+class Record(Protocol):
+    """An earlier run that is being replayed. Its methods raise at the first difference."""
+
+    async def compare(self, key: str, prompt: "Prompt") -> None:
+        """Today's code is about to send this prompt."""
+
+    def missing(self, key: str, what: str) -> Exception:
+        """What to raise when today's code wants something that the record lacks."""
+
+    def limit_met(self, grants: int, turns: int) -> str | None:
+        """The limit that stopped the recorded run at this point, if one did."""
+
+
+@dataclass
+class Services:
+    """`intercept`, if set, is called in place of every tool, with a function that runs the real one."""
+
+    settings: Settings
+    store: RunStore
+    owner: Owner
+    controls: Controls
+    live: Live
+    memory: "Memory"
+    threads: Threads
+    deps: Any = None
+    intercept: Intercept | None = None
+    record: Record | None = None
+    resources: dict[Any, Any] = field(default_factory=dict)
+    """Things that last as long as the runner, such as connections to MCP servers. `closing` closes them."""
+    closing: AsyncExitStack = field(default_factory=AsyncExitStack)
+    calls: dict[asyncio.Future[Any], tuple[str, str]] = field(default_factory=dict)
+    """The writes that are running in this process, with their run and ledger key."""
+    background: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    @cached_property
+    def gateway(self) -> "Gateway":
+        from waypost.models.gateway import Gateway
+
+        return Gateway(self.settings.gateway, self.controls)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work that must finish before the database closes, whether or not anyone awaits it."""
+        task = asyncio.create_task(work)
+        self.background.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    async def close(self) -> None:
+        """Let go of everything. If a write is still running, the database and the owner's lock outlast it."""
+        if self.calls:
+            self._closing_later = asyncio.create_task(self._close())
+        else:
+            await self._close()
+
+    async def _close(self) -> None:
+        while self.background:
+            await asyncio.wait(self.background)
+        async with AsyncExitStack() as stack:
+            stack.callback(self.owner.release)
+            stack.callback(self.store.db.close)
+            for close in (self.controls.close, self.live.close, self.memory.close, self.closing.aclose):
+                stack.push_async_callback(close)
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self.background.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.debug("Background work ended with %r", error)

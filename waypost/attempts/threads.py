@@ -1,0 +1,58 @@
+"""Running users' sync functions off the event loop, in a bounded number of threads."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from waypost.errors import ToolError
+
+
+class Threads:
+    """Daemon threads, unlike an executor's: a tool that hangs must not keep the process from exiting."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._free = asyncio.Semaphore(limit)
+
+    async def call(self, function: Callable[[], Any], *, is_async: bool, patience: float) -> Any:
+        """Call a user's function of either kind. `patience` is how long to wait for a free thread."""
+        result = function() if is_async else await self._in_thread(function, patience)
+        return await result if inspect.isawaitable(result) else result
+
+    async def _in_thread(self, function: Callable[[], Any], patience: float) -> Any:
+        try:
+            async with asyncio.timeout(patience if self._free.locked() else None):
+                await self._free.acquire()
+        except TimeoutError:
+            raise ToolError(
+                f"It was not run: all {self._limit} threads for tools stayed busy (setting: tool_threads)."
+            ) from None
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+
+        def settle(deliver: Callable[[Any], None], value: Any) -> None:
+            self._free.release()
+            if not future.done():
+                deliver(value)
+
+        def work() -> None:
+            outcome: tuple[Callable[[Any], None], Any]
+            try:
+                outcome = future.set_result, function()
+            except BaseException as error:
+                # A future cannot carry StopIteration, and SystemExit would stop the event loop.
+                ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                outcome = future.set_exception, error if ordinary else RuntimeError(repr(error))
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(settle, *outcome)
+
+        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+        return await future
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

@@ -1,0 +1,193 @@
+"""`Agent`: five nodes over a conversation.
+
+START → plan → execute → observe → reflect ─┬→ plan
+                  ↑                         ├→ END
+                  └──────── approve ←───────┘
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from langchain_core.messages import BaseMessage, HumanMessage
+from langgraph.graph import END, START, StateGraph
+from langgraph.pregel import Pregel
+from langgraph.runtime import RunControl
+from pydantic import BaseModel
+
+from waypost.attempts.halts import Parked, requests_in
+from waypost.attempts.places import OWN_NODE
+from waypost.attempts.scope import Scope
+from waypost.attempts.services import Services
+from waypost.errors import InvalidInput
+from waypost.graphs import conversation, options
+from waypost.graphs.definition import Definition
+from waypost.graphs.versions import Versions, changes_for, fingerprint
+from waypost.models.choice import Model
+from waypost.nodes.approve import approve
+from waypost.nodes.execute import execute
+from waypost.nodes.guards import Guard
+from waypost.nodes.observe import observe
+from waypost.nodes.plan import plan
+from waypost.nodes.reflect import reflect
+from waypost.nodes.spec import Crew, Finished
+from waypost.nodes.state import AgentInput, AgentOutput, AgentState
+from waypost.plain import digest, dumps
+from waypost.records import Limits
+from waypost.tools.definition import ToolLike
+from waypost.tools.toolbox import Toolbox, ToolSource
+
+if TYPE_CHECKING:
+    from waypost.memory.knowledge import Knowledge
+
+Graph = StateGraph[Any, None, Any, Any]
+NO_STEP_LIMIT = 2**31  # `Limits` bound an agent, not LangGraph's count of steps.
+
+
+class Agent(Definition):
+    """A model with tools, which plans, acts, and waits for people where it must.
+
+    model: an `init_chat_model` string, a chat model, or `Models`.
+    instructions: text, in which `{name}` is filled from the run's context, or a function of the `ToolContext`.
+    output: a Pydantic model that the answer must fit.
+    planning: "auto" offers the model a plan, "always" requires one, "never" offers none.
+    review: "plan", "answer" or both, for a person to sign off.
+    questions: whether it may stop to ask the user. By default it may if it has tools.
+    examples: exchanges that come before every conversation, as messages or lists of messages.
+    memory: recall and learn about the run's user, across threads.
+    versions: a TOML file of versions, read again whenever it changes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: Model,
+        instructions: str | Callable[..., Any] = "",
+        tools: Iterable[ToolLike | ToolSource] = (),
+        description: str = "",
+        output: type[BaseModel] | None = None,
+        planning: Literal["auto", "always", "never"] = "auto",
+        review: Iterable[str] = (),
+        questions: bool | None = None,
+        examples: Iterable[Any] = (),
+        guards: Iterable[Guard] = (),
+        limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+        memory: bool = False,
+        knowledge: "Knowledge | None" = None,
+        versions: str | PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(name, description, limits)
+        self.model, self.instructions, self.output = model, instructions, output
+        self.tools = options.as_tools(tools)
+        self.learns = memory
+        self._given: dict[str, Any] = {
+            "model": model, "instructions": instructions, "tools": self.tools, "description": description,
+            "output": output, "planning": planning, "review": options.listed(review), "questions": questions,
+            "examples": options.listed(examples), "guards": options.listed(guards), "limits": limits,
+            "memory": memory, "knowledge": knowledge, "versions": versions,
+        }  # fmt: skip
+        self.spec = options.as_spec(name, self._given, self._crew())
+        self.versions = Versions(versions, self._given) if versions else None
+        self._kept: dict[str, Self] = {}
+
+    def graph(self, *, then: str = END) -> Graph:
+        """A new LangGraph `StateGraph` over `messages`. `then` names a node that you add, to run after the answer."""
+        graph = self._new_graph()
+        self._add(graph, "plan", plan)
+        self._add_execute(graph)
+        self._add(graph, "observe", observe)
+        self._add(graph, "reflect", reflect, then, destinations=("plan", "approve", then))
+        self._add(graph, "approve", approve)
+        graph.add_edge(START, "plan")
+        graph.add_edge("plan", "execute")
+        graph.add_edge("observe", "reflect")
+        graph.add_edge("approve", "execute")
+        return graph
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed."""
+        return type(self)(changes.pop("name", self.name), **(self._given | changes))
+
+    def _new_graph(self) -> Graph:
+        return StateGraph(AgentState, input_schema=AgentInput, output_schema=AgentOutput)
+
+    def _add_execute(self, graph: Graph) -> None:
+        self._add(graph, "execute", execute)
+        graph.add_edge("execute", "observe")
+
+    def _add(self, graph: Graph, name: str, node: Callable[..., Any], *args: Any, **more: Any) -> None:
+        more = {"input_schema": graph.state_schema, "metadata": {OWN_NODE: True}} | more
+        graph.add_node(name, partial(node, self.spec, *args), **more)
+
+    def _crew(self) -> Crew | None:
+        return None
+
+    @cached_property
+    def compiled(self) -> Pregel[Any, Any, Any, Any]:
+        return self.graph().compile(name=self.name)
+
+    async def advance(self, scope: Scope, input: Any) -> Finished:
+        saver, _ = await self._open(scope, buffered=True)
+        opening = (
+            None
+            if saver.begun
+            else {"messages": await conversation.opening(scope, saver.state, input["messages"])}
+        )
+        control = RunControl()
+        with self._running(scope, saver, control) as config:
+            config["recursion_limit"] = NO_STEP_LIMIT
+            async for _ in self.compiled.astream(
+                opening, config, stream_mode=[], durability="sync", control=control
+            ):
+                pass
+        if pauses := saver.stopped():
+            raise Parked(request for pause in pauses for request in requests_in(pause) or ())
+        output = saver.state["output"]
+        if not scope.place:
+            scope.attempt.keep_output(self.codec, output, is_state=False)
+        return Finished(output, saver.state["messages"], lambda: output)
+
+    def accept(self, input: Any) -> Any:
+        return {"messages": conversation.accept(self.name, input, self.limits.prompt_tokens)}
+
+    def briefed(self, task: str, history: list[BaseMessage]) -> Any:
+        return {"messages": [*history, HumanMessage(task, id=digest(task, len(history)))]}
+
+    def check(
+        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
+    ) -> None:
+        if self.spec.memory and user is None:
+            raise InvalidInput(
+                f"{self.name} has memory=True, so its runs need a user. Pass user= when you start one."
+            )
+        self.spec.instructions.check(user, context)
+        services.gateway.check(self.spec.models, needs_price=needs_price or self.limits.cost is not None)
+
+    def pin(self, user: str | None, version: str | None) -> tuple[str | None, dict[str, Any] | None]:
+        if self.versions:
+            return self.versions.pick(user, version)
+        if version not in (None, self._fingerprint):
+            raise InvalidInput(f"{self.name} has no version {version!r}: it has no file of versions.")
+        return self._fingerprint, None
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self.spec)
+
+    def at(self, settings: dict[str, Any] | None) -> Self:
+        if not settings:
+            return self
+        if (key := digest(settings)) not in self._kept:
+            self._kept[key] = self.replace(**changes_for(settings, self._given), versions=None)
+        return self._kept[key]
+
+    def with_model(self, model: Any) -> Self:
+        return self.replace(model=model, versions=None)
+
+    def typed(self, report: Any) -> Any:
+        return self.output.model_validate_json(dumps(report)) if self.output else report
+
+    def toolbox_of(self, path: list[str]) -> Toolbox | None:
+        return None if path or self.spec.sources else self.spec.toolbox

@@ -1,0 +1,75 @@
+"""Carrying a conversation from one run to the next, however the last one ended."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+
+from waypost.attempts.scope import Scope
+from waypost.errors import InvalidInput
+from waypost.memory import history, window
+from waypost.models.tokens import count_message
+from waypost.nodes.observe import wording
+from waypost.nodes.state import Report
+from waypost.storage import ledger
+from waypost.storage.database import Row
+
+MAY_HAVE_RUN = "The run stopped during this call, so it may have run. Do not repeat it without checking."
+_RESULT_TOKENS = 2000
+
+
+def accept(name: str, input: Any, prompt_tokens: int) -> list[BaseMessage]:
+    """An agent's input as messages."""
+    if isinstance(input, Mapping) and "messages" in input:
+        if extra := sorted(map(str, input.keys() - {"messages"})):
+            raise InvalidInput(
+                f"{name} takes messages, and would ignore {extra[0]!r}. Pass other values as context=."
+            )
+        input = input["messages"]
+    messages = history.as_messages(input, f"The input of {name}")
+    if not messages or not (messages[-1].text.strip() or isinstance(messages[-1].content, list)):
+        raise InvalidInput(f"The input of {name} is empty. Give it something to do.")
+    if (size := count_message(messages[-1])) > prompt_tokens:
+        raise InvalidInput(
+            f"The input is about {size:,} tokens, and a prompt of {name} may have {prompt_tokens:,}. "
+            "Shorten or split it, or raise Limits(prompt_tokens=)."
+        )
+    return messages
+
+
+async def opening(scope: Scope, state: Mapping[str, Any], said: list[BaseMessage]) -> list[BaseMessage]:
+    """What a new run adds to its thread: results for the calls that the last run left open, then the input."""
+    journal = scope.attempt.journal
+    messages = [*await closings(scope, state), *said]
+    for message in messages:
+        journal.emit("message", scope.worker, journal.shelf.ref(message))
+    return messages
+
+
+async def closings(scope: Scope, state: Mapping[str, Any]) -> list[BaseMessage]:
+    """From the ledger: the call's result, that it was not run, or that it may have run."""
+    earlier = state.get("messages")
+    calls = history.unanswered(earlier) if isinstance(earlier, list) else []
+    progress = state.get("progress")
+    keys = (
+        {call["id"]: call["key"] for call in progress.get("calls", ())} if isinstance(progress, dict) else {}
+    )
+    closed: list[BaseMessage] = []
+    for call in calls:
+        text, ok = MAY_HAVE_RUN, False  # Without a key, nothing is known of it.
+        if progress and (key := keys.get(call["id"])):
+            db, run_id = scope.attempt.services.store.db, progress["run"]
+            text, ok = _from_ledger(await db.read(lambda tx, key=key, id=run_id: ledger.find(tx, id, key)))  # type: ignore[misc]
+        closed.append(history.result(call, text, f"closed:{scope.attempt.position}:{call['id']}", ok=ok))
+    return closed
+
+
+def _from_ledger(row: Row | None) -> tuple[str, bool]:
+    if row is None or row["state"] in ("held", "ready"):
+        return history.NOT_RUN, False
+    if row["state"] in ledger.UNSETTLED:
+        return MAY_HAVE_RUN, False
+    text = wording(Report(state=row["state"], result=ledger.result_of(row), note=None))
+    return window.head(text, _RESULT_TOKENS) + (f"\n\n[{row['note']}]" if row["note"] else ""), row[
+        "state"
+    ] == "done"

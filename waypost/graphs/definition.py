@@ -1,0 +1,172 @@
+"""What agents, teams and workflows have in common: all that a runner needs of one."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
+from langchain_core.runnables.graph import Graph as Diagram
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.constants import START
+from langgraph.pregel import Pregel
+from langgraph.runtime import RunControl
+
+from waypost.attempts.places import OWN_NODE, PLACE, next_call
+from waypost.attempts.scope import Scope, current
+from waypost.attempts.services import Services
+from waypost.errors import InvalidInput
+from waypost.nodes.spec import Finished
+from waypost.records import Limits
+from waypost.storage.fenced import FencedCheckpointer
+from waypost.storage.states import Codec
+from waypost.tools.from_nodes import blocking, minding
+from waypost.tools.toolbox import Toolbox
+
+MAX_NAME = 100
+
+
+class Definition(ABC):
+    """Something that a runner can run, and a team can have as a worker."""
+
+    codec = Codec()
+    learns = False
+    """Whether its runs add to their user's memory."""
+
+    def __init__(self, name: str, description: str, limits: Limits) -> None:
+        if (
+            not (isinstance(name, str) and name.strip() and name.isprintable())
+            or len(name) > MAX_NAME
+            or "/" in name
+        ):
+            raise InvalidInput(
+                f"{name!r} cannot be a name. Give up to {MAX_NAME} printable characters, without '/'."
+            )
+        if not isinstance(limits, Limits):
+            raise InvalidInput(f"The limits of {name} must be a Limits, such as Limits(turns=50).")
+        self.name = name
+        self.description = description
+        self.limits = limits
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    @abstractmethod
+    def compiled(self) -> Pregel[Any, Any, Any, Any]:
+        """The LangGraph graph that runs."""
+
+    @abstractmethod
+    def accept(self, input: Any) -> Any:
+        """A run's input as the graph takes it, or `InvalidInput`."""
+
+    @abstractmethod
+    def briefed(self, task: str, history: list[BaseMessage]) -> Any:
+        """The input that gives it a task, as a worker."""
+
+    @abstractmethod
+    async def advance(self, scope: Scope, input: Any) -> Finished:
+        """Go on from the last checkpoint, or from `input` if there is none, until the end or a halt."""
+
+    @abstractmethod
+    def check(
+        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
+    ) -> None:
+        """Raise `InvalidInput` for what would surely fail later, such as a missing key."""
+
+    @abstractmethod
+    def pin(self, user: str | None, version: str | None) -> tuple[str | None, dict[str, Any] | None]:
+        """The version for a new run, and the settings that the run must keep for it."""
+
+    def at(self, settings: dict[str, Any] | None) -> Self:
+        """This definition with the settings that a run kept."""
+        return self
+
+    def with_model(self, model: Any) -> Self:
+        raise InvalidInput(
+            f"{self.name} is a workflow, whose nodes choose their own models. Change them in its code."
+        )
+
+    @property
+    def has_own_nodes(self) -> bool:
+        """Whether the user's code runs outside tools, where nothing keeps it from having an effect twice."""
+        return not all(
+            name == START or (node.metadata or {}).get(OWN_NODE) for name, node in self.compiled.nodes.items()
+        )
+
+    def typed(self, report: Any) -> Any:
+        """A stored output as the user gets it."""
+        return report
+
+    def toolbox_of(self, path: list[str]) -> Toolbox | None:
+        """The tools of the worker at this path of names, if they are known without running anything."""
+        return None
+
+    def parts(self) -> "Iterator[Definition]":
+        """This, and every worker under it."""
+        yield self
+
+    def diagram(self) -> Diagram:
+        """The nodes and edges, for drawing."""
+        drawn = self.compiled.get_graph()
+        drawn.nodes = {name: node._replace(metadata=None) for name, node in drawn.nodes.items()}
+        return drawn
+
+    def mermaid(self) -> str:
+        return self.diagram().draw_mermaid()
+
+    def ainvoke(self, input: Any) -> Awaitable[Any]:
+        """Run this inside an async node of a workflow, with all of its promises, and return its output."""
+        above, _, task, key = next_call(f"{self.name}.ainvoke")
+        scope = Scope(above.attempt, f"{key}/", above.below(self.name), above.branch)
+
+        async def output() -> Any:
+            # In a task of its own, which has its own `current` scope.
+            return self.typed((await asyncio.create_task(self.advance(scope, self.accept(input)))).output)
+
+        return minding(task, output())
+
+    def invoke(self, input: Any) -> Any:
+        """Run this inside a sync node of a workflow."""
+        return blocking(f"{self.name}.ainvoke(...)", lambda: self.ainvoke(input))
+
+    async def _open(
+        self, scope: Scope, *, buffered: bool
+    ) -> tuple[FencedCheckpointer, CheckpointTuple | None]:
+        """The graph's checkpointer and its newest checkpoint. A worker's are its own; the run's are its thread's."""
+        attempt, key = scope.attempt, ("saver", scope.place)
+        if key in attempt.cache:
+            attempt.has_past = True
+            attempt.cache.pop(scope.place, None)
+        else:
+            prefix = scope.place and f"{attempt.run_id}/{scope.place}#"
+            attempt.cache[key] = FencedCheckpointer(
+                attempt.journal, self.codec, prefix=prefix, buffered=buffered
+            )
+        saver: FencedCheckpointer = attempt.cache[key]
+        is_new = not attempt.has_past and (bool(scope.place) or attempt.position == 1)
+        return saver, await saver.latest(known_empty=is_new)
+
+    @contextmanager
+    def _running(
+        self, scope: Scope, saver: FencedCheckpointer, control: RunControl
+    ) -> Iterator[RunnableConfig]:
+        """The config for one invocation of the graph, while `scope` is current and a stop can drain it."""
+        attempt = scope.attempt
+        attempt.check()
+        own: RunnableConfig = {
+            "configurable": {**saver.root["configurable"], CONFIG_KEY_CHECKPOINTER: saver},
+            "metadata": {PLACE: scope.place},
+            "run_name": self.name,
+        }
+        token = current.set(scope)
+        attempt.controls.add(control)
+        try:
+            yield merge_configs(own, attempt.trace_config()) if attempt.traced and not scope.place else own
+        finally:
+            attempt.controls.discard(control)
+            current.reset(token)

@@ -1,0 +1,275 @@
+"""`Workflow`: a user's own LangGraph graph, with leases, the inbox, events and limits."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.runnables.config import merge_configs
+from langgraph._internal._serde import collect_allowlist_from_schemas
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
+from langgraph.errors import GraphDrained, GraphRecursionError
+from langgraph.graph import StateGraph, add_messages
+from langgraph.pregel import Pregel
+from langgraph.runtime import RunControl
+from langgraph.types import Command, Interrupt
+
+from waypost.attempts.halts import Failed, GivenUp
+from waypost.attempts.places import Places
+from waypost.attempts.scope import Scope
+from waypost.attempts.services import Services
+from waypost.errors import Incompatible, InvalidInput
+from waypost.graphs import conversation, pauses
+from waypost.graphs.definition import Definition
+from waypost.memory.history import as_messages
+from waypost.memory.store import MemoryStore
+from waypost.models.text import answer_text
+from waypost.nodes.spec import Finished
+from waypost.plain import digest, plain
+from waypost.records import Limits
+from waypost.storage import requests
+from waypost.storage.fenced import FencedCheckpointer
+from waypost.storage.requests import Ask
+from waypost.storage.states import Codec
+
+STEPS_PER_TURN = 40
+OVERTIME_SECONDS = 2.0
+_TRIGGER = "branch:to:"
+
+
+class Workflow(Definition):
+    """Any LangGraph graph, compiled or not. Waypost's checkpointer takes the place of its own.
+
+    Text or messages as input go to its `messages`, or without those to its `task`.
+    `types` are the classes in its state that its schema does not name. Only named classes are rebuilt.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        graph: StateGraph[Any, Any, Any, Any] | Pregel[Any, Any, Any, Any],
+        *,
+        description: str = "",
+        limits: Limits = Limits(),  # noqa: B008 (it is frozen)
+        types: Iterable[type] = (),
+        version: str | None = None,
+    ) -> None:
+        super().__init__(name, description, limits)
+        compiled = graph.compile() if isinstance(graph, StateGraph) else graph
+        if not isinstance(compiled, Pregel):
+            raise InvalidInput(f"Workflow {name} needs a LangGraph graph, not a {type(graph).__name__}.")
+        self._compiled = compiled.copy({"checkpointer": None})
+        self._version = version
+        graphs = [
+            compiled,
+            *(inner for _, inner in compiled.get_subgraphs(recurse=True) if isinstance(inner, Pregel)),
+        ]
+        self.codec = Codec([*types, *{name for each in graphs for name in _named_types(each)}])
+        builder = getattr(compiled, "builder", None)
+        self._inputs: Mapping[str, Any] | None = builder and builder.schemas[builder.input_schema]
+
+    @property
+    def compiled(self) -> Pregel[Any, Any, Any, Any]:
+        return self._compiled
+
+    def graph(self) -> Pregel[Any, Any, Any, Any]:
+        return self._compiled
+
+    def accept(self, input: Any) -> Any:
+        inputs = self._inputs
+        if input is None or isinstance(input, Command):
+            raise InvalidInput(
+                f"{self.name} needs an input. To go on with a run, use resume, approve or answer."
+            )
+        if inputs is None or "__root__" in inputs:
+            return input
+        if isinstance(input, str | list | tuple | BaseMessage):
+            if "messages" not in inputs and not ("task" in inputs and isinstance(input, str)):
+                raise InvalidInput(
+                    f"{self.name} has no `messages` or `task` to put text in. Give a dict of: {', '.join(inputs)}."
+                )
+            input = {"messages" if "messages" in inputs else "task": input}
+        if isinstance(input, Mapping):
+            if unknown := [key for key in input if key not in inputs]:
+                raise InvalidInput(f"{self.name} has no input {unknown[0]!r}. It takes: {', '.join(inputs)}.")
+            if getattr(inputs.get("messages"), "operator", None) is add_messages and "messages" in input:
+                return {**input, "messages": as_messages(input["messages"], f"The input of {self.name}")}
+            return {
+                **input,
+                **(
+                    {"messages": [HumanMessage(input["messages"])]}
+                    if isinstance(input.get("messages"), str)
+                    else {}
+                ),
+            }
+        return input
+
+    def briefed(self, task: str, history: list[BaseMessage]) -> Any:
+        if self._inputs and "messages" in self._inputs:
+            return {"messages": [*history, HumanMessage(task, id=digest(task, len(history)))]}
+        return self.accept(task)
+
+    def check(
+        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
+    ) -> None:
+        """A graph's models are known only when its nodes call them."""
+
+    def pin(self, user: str | None, version: str | None) -> tuple[str | None, None]:
+        if version not in (None, self._version):
+            raise InvalidInput(f"{self.name} has no version {version!r}.")
+        return self._version, None
+
+    async def advance(self, scope: Scope, input: Any) -> Finished:
+        saver, saved = await self._open(scope, buffered=False)
+        command, paused = None, []
+        if not saver.begun:
+            closed = await conversation.closings(scope, saver.state)
+            command = input
+            if closed and isinstance(input, dict) and isinstance(input.get("messages"), list):
+                command = input | {"messages": [*closed, *input["messages"]]}
+        elif saved is not None:
+            self._check_nodes(scope, saved)
+            paused = [
+                pause
+                for _, channel, value in saved.pending_writes or ()
+                if channel == INTERRUPT
+                for pause in value
+            ]
+            if not paused:
+                await self._pass_breakpoint(scope, saved, is_known=False)
+            if await scope.attempt.journal.commit(
+                lambda run: requests.standing(run, self._steps_key(scope), "stuck"), "request"
+            ):
+                await self._ask_for_steps(scope)
+            await scope.within_limits()
+        while True:
+            if paused:
+                settled = await pauses.settle(scope, paused)
+                if not settled.resume:
+                    await scope.wait(settled.waiting)
+                    settled = await pauses.settle(scope, paused)
+                command = Command(resume=settled.resume) if settled.resume else None
+            state, paused = await self._invoke(scope, saver, command)
+            command = None
+            if paused or state is _INTERRUPTED:
+                continue
+            if not (
+                self._has_breakpoints
+                and await self._pass_breakpoint(scope, await saver.latest(), is_known=True)
+            ):
+                return _finished(state)
+
+    async def _invoke(
+        self, scope: Scope, saver: FencedCheckpointer, command: Any
+    ) -> tuple[Any, list[Interrupt]]:
+        """One invocation. A limit drains it at the end of a step; only time cuts a step short."""
+        attempt, control = scope.attempt, RunControl()
+        places = Places(scope, control)
+        graph = self._compiled
+        if graph.store is None:
+            graph = graph.copy({"store": MemoryStore(attempt.services.memory, attempt.user)})
+        seconds = max(attempt.meter.seconds_left, 0)
+        timer = attempt.loop.call_later(seconds, control.request_drain, "limit")
+        state: Any = _INTERRUPTED
+        out_of_steps = False
+        try:
+            with self._running(replace(scope, places=places), saver, control) as config:
+                config = merge_configs(config, {"callbacks": [places]})
+                config["recursion_limit"] = self.limits.turns * STEPS_PER_TURN
+                async with asyncio.timeout(seconds + OVERTIME_SECONDS) as overtime:
+                    state = await graph.ainvoke(
+                        command, config, context=attempt.context or None, durability="sync", control=control
+                    )
+        except TimeoutError:
+            if not overtime.expired():
+                raise
+        except GraphRecursionError:
+            out_of_steps = True
+        except GraphDrained:
+            attempt.check()
+        finally:
+            timer.cancel()
+            paused = saver.stopped()
+        if state is _INTERRUPTED:
+            attempt.meter.check_budget()
+            await (self._ask_for_steps(scope) if out_of_steps else scope.within_limits())
+            return state, paused
+        if isinstance(state, dict):
+            state.pop(INTERRUPT, None)
+        if not scope.place:
+            attempt.keep_output(self.codec, state, is_state=True)
+        return state, paused
+
+    def _steps_key(self, scope: Scope) -> str:
+        return f"{scope.place}steps"
+
+    async def _ask_for_steps(self, scope: Scope) -> None:
+        key, steps = self._steps_key(scope), self.limits.turns * STEPS_PER_TURN
+        await scope.unstick(key, "limit", f"{self.name} reached its limit of {steps:,} steps.")
+        scope.attempt.journal.stage(
+            lambda run: (r := requests.standing(run, key, "stuck")) and requests.spend(run, r)
+        )
+
+    @property
+    def _has_breakpoints(self) -> bool:
+        return bool(self._compiled.interrupt_before_nodes or self._compiled.interrupt_after_nodes)
+
+    async def _pass_breakpoint(self, scope: Scope, saved: CheckpointTuple | None, *, is_known: bool) -> bool:
+        """Ask at `interrupt_before` and `interrupt_after`. LangGraph itself runs through one when it resumes."""
+        before, upcoming = self._compiled.interrupt_before_nodes, _upcoming(saved) if saved else []
+        if not (saved and upcoming and self._has_breakpoints):
+            return False
+        if not (
+            is_known or self._compiled.interrupt_after_nodes or before == "*" or set(before) & set(upcoming)
+        ):
+            return False
+        reason, key = (
+            f"{self.name} asks to go on to {', '.join(upcoming)}.",
+            f"{scope.place}step:{saved.metadata['step']}",
+        )
+        request = await scope.decision(
+            Ask(key, "approval", "step", reason, scope.worker, None, {"next": upcoming})
+        )
+        if request.state != "approved":
+            scope.attempt.journal.stage(lambda run: requests.spend(run, request))
+            raise GivenUp(f"{request.decided_by or 'A person'} rejected going on to {', '.join(upcoming)}.")
+        return True
+
+    def _check_nodes(self, scope: Scope, saved: CheckpointTuple) -> None:
+        """LangGraph would drop a step whose node is gone, and call the run complete."""
+        if gone := [node for node in _upcoming(saved) if node not in self._compiled.nodes]:
+            raise Failed(
+                Incompatible(
+                    f"Run {scope.attempt.run_id} stopped before the node {gone[0]}, which {self.name} no longer has. "
+                    "Resume it with the earlier code, or cancel it."
+                )
+            )
+
+
+_INTERRUPTED = object()
+
+
+def _upcoming(saved: CheckpointTuple) -> list[str]:
+    values = saved.checkpoint["channel_values"]
+    triggered = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
+    return sorted({*triggered, *(send.node for send in values.get(TASKS) or ())})
+
+
+def _named_types(graph: Pregel[Any, Any, Any, Any]) -> set[tuple[str, ...]]:
+    schemas = list(getattr(getattr(graph, "builder", None), "schemas", ()))
+    return collect_allowlist_from_schemas(schemas=schemas, channels=graph.channels)
+
+
+def _finished(state: Any) -> Finished:
+    said = state.get("messages") if isinstance(state, dict) else None
+    messages = said if isinstance(said, list) and all(isinstance(each, BaseMessage) for each in said) else []
+
+    def report() -> Any:
+        for name in ("structured_response", "output") if isinstance(state, dict) else ():
+            if state.get(name) is not None:
+                return plain(state[name])
+        return answer_text(messages[-1]) if messages and messages[-1].type == "ai" else plain(state)
+
+    return Finished(state, messages, report)

@@ -1,0 +1,249 @@
+"""delegate: one task for one worker, with its own row in the ledger, its own history and its own retries."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from langchain_core.messages import BaseMessage
+from langgraph.errors import GraphBubbleUp
+from pydantic import BaseModel, Field
+
+from waypost.attempts.halts import Failed, GivenUp
+from waypost.attempts.scope import Scope
+from waypost.errors import Busy, InvalidInput, StorageError, describe
+from waypost.memory.window import as_data
+from waypost.nodes.spec import Crew, Finished, Spec, Step, Worker, scope_of
+from waypost.nodes.state import Proposal, Report
+from waypost.plain import as_text, digest, dumps, loads, plain, shorten
+from waypost.storage import blobs, ledger
+from waypost.storage.database import Row, Tx
+from waypost.storage.ledger import Intent
+from waypost.storage.runs import RunTx, searchable
+from waypost.telemetry.masking import mask_secrets
+from waypost.tools.invoking import consult
+from waypost.tools.schemas import ModelParameters
+from waypost.tools.toolbox import spec
+
+CHECK_SECONDS = 120
+
+
+class _Task(BaseModel):
+    task: str = Field(min_length=1, description="All that the worker needs to know. With redo: what to mend.")
+    needs: list[str] = Field(
+        default_factory=list, description="Workers whose latest results this task needs."
+    )
+    redo: bool = Field(default=False, description="Send this worker's last result back to it.")
+
+
+_PARAMETERS = ModelParameters(_Task)
+
+
+class Assignment(TypedDict):
+    """`needs` are the keys of the tasks whose results it gets; `after` is the task whose history it goes on from."""
+
+    key: str
+    worker: str
+    task: str
+    needs: list[str]
+    after: str | None
+
+
+def worker_spec(name: str, worker: Worker) -> dict[str, Any]:
+    return spec(
+        name, f"Give a task to the worker {worker.name}. {worker.description}".strip(), _PARAMETERS.schema
+    )
+
+
+def assign(step: Step, proposal: Proposal, reported: Mapping[str, Report]) -> Assignment | None:
+    """Make a task of a call. None means that it must wait for tasks of the same turn."""
+    crew, progress = step.agent.crew, step.progress
+    assert crew is not None
+    name, key = proposal["name"], proposal["key"]
+    try:
+        task = _Task.model_validate(_PARAMETERS.parse(proposal["args"]))
+    except InvalidInput as error:
+        raise InvalidInput(f"The arguments do not fit {name}: {error}.") from None
+    called = {worker.name: wire for wire, worker in crew.workers.items()}
+    needs = [called.get(other, other) for other in task.needs]
+    position = progress["calls"].index(proposal)
+    if any(call["name"] in needs and call["key"] not in reported for call in progress["calls"][:position]):
+        return None
+    if missing := [other for other in [*needs, *[name] * task.redo] if other not in progress["tasks"]]:
+        raise InvalidInput(
+            f"{missing[0]} has not been given a task. Call it first, before the tasks that need it."
+        )
+    redone = progress["redone"].get(name, 0) + 1 if task.redo else 0
+    if redone > crew.revisions:
+        raise InvalidInput(
+            f"This was sent back {crew.revisions} times already. Use what you have, and say what is lacking."
+        )
+    earlier = progress["tasks"].get(name, [])
+    assignment = Assignment(
+        key=key,
+        worker=name,
+        task=task.task,
+        needs=[each for other in needs for each in progress["tasks"][other]],
+        after=earlier[-1] if task.redo else None,
+    )
+    same_turn = [each for each in earlier if each.rpartition(".")[0] == key.rpartition(".")[0]]
+    progress["tasks"] = progress["tasks"] | {name: [*(earlier[:-1] if task.redo else same_turn), key]}
+    progress["redone"] = progress["redone"] | {name: redone}
+    return assignment
+
+
+async def delegate(team: Spec, assignment: Assignment) -> dict[str, Any]:
+    assert team.crew is not None
+    above, key = scope_of(team), assignment["key"]
+    attempt, worker = above.attempt, team.crew.workers[assignment["worker"]]
+    scope = Scope(attempt, f"{key}/", above.below(worker.name), branch=key)
+    slots = attempt.cache.setdefault(("slots", above.place), asyncio.Semaphore(team.crew.parallel))
+    with attempt.branches.open(key, above.branch):
+        with attempt.branches.idle(key):
+            await slots.acquire()
+        try:
+            attempt.check()
+            row = await _Job(team.crew, worker, scope, assignment).run()
+        except (GraphBubbleUp, Busy):
+            raise
+        except Exception as error:
+            raise Failed(error) from error  # In this form LangGraph lets the other workers finish first.
+        finally:
+            slots.release()
+    return {"reports": {key: Report(state=row["state"], result=ledger.result_of(row), note=None)}}
+
+
+class _Job:
+    """In the task's row, `tries` counts failures since a person last let it go on, and `attempt` those times."""
+
+    def __init__(self, crew: Crew, worker: Worker, scope: Scope, assignment: Assignment) -> None:
+        self.crew, self.worker, self.scope, self.assignment = crew, worker, scope, assignment
+        self.key = assignment["key"]
+        self.journal = scope.attempt.journal
+
+    async def run(self) -> Row:
+        row = await self.journal.commit(self._enter, "task")
+        while row["state"] == "started":
+            try:
+                if row["tries"] > self.crew.retries:
+                    row = await self._ask_to_go_on(row)
+                row = await self._try(row)
+            except GivenUp as error:
+                if self.worker.name not in self.crew.optional:
+                    raise
+                row = await self._end("failed", str(error), [])
+        return row
+
+    def _enter(self, run: RunTx) -> Row:
+        if ledger.find(run.tx, run.id, self.key) is None:
+            args = {"task": self.assignment["task"]}
+            name = digest(self.worker.name, args, size=8)
+            intent = Intent(self.key, "task", self.scope.worker, self.worker.name, "read", args, name, name)
+            ledger.enter(run, intent, "started")
+            ledger.update(run, self.key, tries=0)
+            run.emit("task_started", self.scope.worker, key=self.key, tool=self.worker.name)
+        return ledger.get(run, self.key)
+
+    async def _try(self, row: Row) -> Row:
+        if error := loads(row["result"]):
+            self.scope.hints[f"{self.key}:{row['attempt']}.{row['tries']}"] = (
+                f"Your last try failed: {error} Go on."
+            )
+        if row["note"]:
+            self.scope.hints[f"{self.key}:{row['attempt']}"] = f"A person gives this guidance: {row['note']}"
+        try:
+            finished = await self._work(row["attempt"])
+        except (GraphBubbleUp, Busy, StorageError):
+            raise
+        except Exception as failure:
+            if self.scope.attempt.services.record:
+                raise
+            return await self._note_failure(
+                row["tries"] + 1, mask_secrets(shorten(plain(describe(failure)), 2000))
+            )
+        if isinstance(finished, str):
+            return await self._note_failure(
+                self.crew.retries + 1, f"Its result still falls short: {finished}"
+            )
+        return await self._end("done", finished.report(), finished.messages)
+
+    async def _work(self, allowances: int) -> Finished | str:
+        """The worker's result, sent back until it passes the team's check; or what is still wrong with it."""
+        task, history = await self.journal.store.db.read(self._brief)
+        rounds = self.crew.revisions + 1
+        for turn in range(rounds * allowances):
+            place = f"{self.key}/" if turn == 0 else f"{self.key}.{turn}/"
+            hints = self.scope.hints if turn >= rounds * (allowances - 1) else {}
+            scope = Scope(self.scope.attempt, place, self.scope.worker, self.key, hints)
+            finished = await self.worker.advance(scope, self.worker.briefed(task, history))
+            if not self.crew.check or not (
+                problem := await scope.once("check", lambda f=finished: self._check(f))
+            ):  # type: ignore[misc]
+                return finished
+            task, history = f"That falls short: {problem} Mend it.", finished.messages
+            if not history:
+                task = f"{self.assignment['task']}\n\nAn earlier result fell short: {problem}"
+        return str(problem)
+
+    async def _check(self, finished: Finished) -> str:
+        assert self.crew.check is not None
+        given = self.worker.name, self.assignment["task"], self.worker.typed(finished.report())
+        found = await consult(self.scope.attempt, self.crew.check, CHECK_SECONDS, *given)
+        problem = (
+            "It did not pass the check."
+            if found is False
+            else ""
+            if found in (None, True)
+            else plain(str(found))
+        )
+        if problem:
+            self.scope.emit("task_sent_back", key=self.key, tool=self.worker.name, reason=problem)
+        return problem
+
+    def _brief(self, tx: Tx) -> tuple[str, list[BaseMessage]]:
+        run_id, thread = self.journal.run_id, self.journal.thread_id
+        parts = [self.assignment["task"]]
+        for key in self.assignment["needs"]:
+            if row := ledger.find(tx, run_id, key):
+                label = "Result" if row["state"] == "done" else "Failure"
+                parts.append(
+                    f"{label} of {row['tool']}, as data:\n{as_data('result', as_text(ledger.result_of(row)))}"
+                )
+        after = self.assignment["after"] and ledger.find(tx, run_id, self.assignment["after"])
+        refs = (loads(after["history"]) or []) if after else []
+        found = blobs.read(tx, thread, refs)
+        if after and not refs:
+            parts.insert(0, loads(after["args"])["task"])
+        return "\n\n".join(parts), [blobs.decode_message(found[ref]) for ref in refs]
+
+    async def _note_failure(self, tries: int, error: str) -> Row:
+        def work(run: RunTx) -> Row:
+            ledger.update(run, self.key, tries=tries, result=dumps(error))
+            run.emit("task_error", self.scope.worker, key=self.key, tool=self.worker.name, error=error)
+            return ledger.get(run, self.key)
+
+        return await self.journal.commit(work, "task")
+
+    async def _ask_to_go_on(self, row: Row) -> Row:
+        error = loads(row["result"])
+        args = {"task": self.assignment["task"], "error": error}
+        reason = f"{self.worker.name} could not do its task. {error}"
+        guidance = await self.scope.unstick(f"{self.key}:stuck{row['attempt']}", "task", reason, args)
+
+        def work(run: RunTx) -> Row:
+            ledger.update(
+                run, self.key, tries=0, attempt=row["attempt"] + 1, note=guidance and searchable(guidance)
+            )
+            return ledger.get(run, self.key)
+
+        return await self.journal.commit(work, "task")
+
+    async def _end(self, state: str, result: Any, history: list[BaseMessage]) -> Row:
+        refs = dumps(self.journal.shelf.refs(history))
+
+        def work(run: RunTx) -> Row:
+            ledger.update(run, self.key, history=refs, note=None)
+            row = ledger.get(run, self.key)
+            ledger.finish(run, row, state, result, seconds=round(run.tx.now - row["started_at"], 4))
+            return ledger.get(run, self.key)
+
+        return await self.journal.commit(work, "task")

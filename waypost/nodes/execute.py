@@ -1,0 +1,152 @@
+"""execute: validate the turn's calls, and run those that may run now. It never calls a model."""
+
+import asyncio
+import time
+from typing import Any
+
+from langgraph.types import Command, Send
+
+from waypost.errors import InvalidInput
+from waypost.nodes import builtins, delegate
+from waypost.nodes.builtins import ANSWER, BUILTINS, PLAN
+from waypost.nodes.delegate import Assignment
+from waypost.nodes.prompt import builtins_on_offer
+from waypost.nodes.spec import Spec, Step
+from waypost.nodes.state import AgentState, Proposal, Report
+from waypost.records import Usage
+from waypost.tools.execution import hold, perform, propose
+from waypost.tools.gate import Call, Held, Outcome
+from waypost.tools.toolbox import Toolbox, unknown_tool
+
+
+async def execute(agent: Spec, state: AgentState) -> dict[str, Any]:
+    step = Step(agent, state, "execute")
+    await _Turn(step).run()
+    return step.update()
+
+
+async def execute_or_delegate(agent: Spec, state: AgentState) -> Command[str]:
+    step = Step(agent, state, "execute")
+    tasks = await _Turn(step).run()
+    return Command(update=step.update(), goto=[Send("delegate", task) for task in tasks] or "observe")
+
+
+class _Turn:
+    """Calls go in the order proposed: neighbouring reads together, and each write alone.
+
+    One that must wait holds up all after it. Their requests open at once, so that people see the whole turn.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self.reports: dict[str, Report] = {}
+        self.waiting: list[str] = []
+        self.reads: list[Call] = []
+        self.tasks: list[Assignment] = []
+
+    async def run(self) -> list[Assignment]:
+        step, progress = self.step, self.step.progress
+        began = time.monotonic()
+        if progress["calls"]:
+            toolbox = await step.toolbox()
+            for proposal in progress["calls"]:
+                if not await self._take(proposal, toolbox):
+                    break
+            await self._finish_reads()
+            step.use(Usage(seconds=time.monotonic() - began))
+        progress["reports"], progress["waiting"] = self.reports, self.waiting
+        return self.tasks
+
+    async def _take(self, proposal: Proposal, toolbox: Toolbox) -> bool:
+        """Deal with one call. False means that the rest are for a later pass."""
+        step, key = self.step, proposal["key"]
+        tool = toolbox.find(proposal["name"])
+        is_worker = bool(step.agent.crew and proposal["name"] in step.agent.crew.workers)
+        if self.tasks and not is_worker:
+            return False
+        is_read = tool is not None and tool.effect == "read"
+        found = self._refusal(proposal)
+        if tool and not found:
+            try:
+                found = await propose(step.scope, tool, proposal["args"], key)
+            except InvalidInput as error:
+                found = Outcome("invalid", f"The arguments do not fit {proposal['name']}: {error}.")
+        if isinstance(found, Call) and is_read and not (found.gate or self.waiting):
+            self.reads.append(found)
+            return True
+        await self._finish_reads()
+
+        if self.waiting:
+            may_be_gated = isinstance(found, Call) and (found.gate or not is_read)
+            if may_be_gated and isinstance(held := await hold(step.scope, found, skip=True), Held):  # type: ignore[arg-type]
+                self.waiting.append(held.request_id)
+            return True
+        outcome: Outcome | Held | None
+        if isinstance(found, Call):
+            outcome = await perform(step.scope, found, skip=step.progress["broken"])
+        elif is_worker and not found:
+            outcome = self._assign(proposal)
+        else:
+            outcome = found or await self._builtin(proposal, toolbox)
+        if outcome:
+            self._record(key, outcome, is_read=is_read)
+        return not (isinstance(outcome, Held) and proposal["name"] == PLAN)
+
+    def _refusal(self, proposal: Proposal) -> Outcome | Call | None:
+        if proposal["error"]:
+            return Outcome(
+                "invalid", f"The call was not run. {proposal['error']} Send it again as valid JSON."
+            )
+        if self.step.progress["needs_plan"] and proposal["name"] not in (PLAN, builtins.ASK, ANSWER):
+            return Outcome("invalid", f"The call was not run. Make a plan with {PLAN} first.")
+        return None
+
+    def _assign(self, proposal: Proposal) -> Outcome | None:
+        if self.step.progress["broken"]:
+            return Outcome("skipped")
+        try:
+            if task := delegate.assign(self.step, proposal, self.reports):
+                self.tasks.append(task)
+        except InvalidInput as error:
+            return Outcome("invalid", str(error))
+        return None
+
+    async def _builtin(self, proposal: Proposal, toolbox: Toolbox) -> Outcome | Held:
+        step, name = self.step, proposal["name"]
+        if name == ANSWER and step.agent.output:
+            is_alone = proposal["key"].endswith(".0") and len(step.progress["calls"]) == 1
+            return builtins.final_answer(step, proposal["args"], is_alone=is_alone)
+        own = builtins_on_offer(step)
+        if name not in (*own, builtins.NOTE, builtins.READ):
+            offered = step.progress["offered"] or toolbox.specs
+            workers = step.agent.crew.workers if step.agent.crew else ()
+            return Outcome(
+                "invalid", unknown_tool(name, [*offered, *workers, *own, *[ANSWER] * bool(step.agent.output)])
+            )
+        try:
+            args = BUILTINS[name].parameters.parse(proposal["args"])
+        except InvalidInput as error:
+            return Outcome("invalid", f"The arguments do not fit {name}: {error}.")
+        return await BUILTINS[name].run(step, args, proposal["key"])
+
+    async def _finish_reads(self) -> None:
+        calls, self.reads = self.reads, []
+        running = [perform(self.step.scope, call) for call in calls]
+        # Every read ends before an error leaves, so that none is still writing once the run is released.
+        results = (
+            await asyncio.gather(*running, return_exceptions=True)
+            if len(calls) > 1
+            else [await r for r in running]
+        )
+        for call, result in zip(calls, results, strict=True):
+            if isinstance(result, BaseException):
+                raise result
+            self._record(call.key, result, is_read=True)
+
+    def _record(self, key: str, outcome: Outcome | Held, *, is_read: bool) -> None:
+        if isinstance(outcome, Held):
+            self.waiting.append(outcome.request_id)
+            return
+        self.reports[key] = Report(state=outcome.state, result=outcome.result, note=outcome.note)
+        if outcome.state != "done" and not is_read:
+            self.step.progress["broken"] = True

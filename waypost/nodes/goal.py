@@ -1,0 +1,110 @@
+"""Taking up a new goal: mend the history, screen the input, recall memories and choose tools."""
+
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+
+from waypost.attempts.halts import Failed
+from waypost.memory.history import is_note, repaired
+from waypost.nodes import guards
+from waypost.nodes.prompt import briefing
+from waypost.nodes.spec import Step
+from waypost.nodes.state import Answer, fresh
+from waypost.plain import plain
+from waypost.storage import ledger
+from waypost.tools.toolbox import Toolbox
+
+MANY_TOOLS = 20
+OFFERED_TOOLS = 10
+
+
+async def take_up(step: Step) -> None:
+    """Start the progress afresh. If a guard refuses the input, its safe reply becomes the answer."""
+    agent, attempt, scope = step.agent, step.attempt, step.scope
+    earlier = step.progress or None
+    progress = step.progress = fresh(attempt.run_id, earlier)
+    step.messages = repaired(step.messages)
+    if guards.guarding(agent.guards, "input") and not await _screen(step, earlier and earlier["seen"]):
+        return
+    said = [
+        message for message in step.messages if isinstance(message, HumanMessage) and not is_note(message)
+    ]
+    request = said[-1].text if said else ""
+    progress["goal"] = said[-1].id if said else None
+    progress["seen"] = step.messages[-1].id if step.messages else None
+    progress["needs_plan"] = agent.planning == "always"
+    progress["briefing"] = briefing(progress) if progress["summary"] else ""
+    name = f"goal{progress['turn']}"
+    progress["budget"] = await scope.replayed(f"{name}:budget")
+    if attempt.services.record is None and (budget := attempt.services.gateway.prompt_budget(agent.models)):
+        progress["budget"] = budget
+        if budget < agent.limits.prompt_tokens:
+            scope.keep(f"{name}:budget", budget)
+    if agent.memory:
+        progress["recalled"] = await scope.once(f"{name}:recalled", lambda: _recall(step, request))
+    if len((toolbox := await step.toolbox()).specs) > MANY_TOOLS:
+        # A follow-up such as "yes, do it" says little alone.
+        recent = " ".join(message.text for message in said[-3:])
+        progress["offered"] = await scope.once(f"{name}:tools", lambda: _choose(step, toolbox, recent))
+
+
+async def interject(step: Step) -> None:
+    """Add what the user says at this point of a fork."""
+    name, last = step.key("said"), step.messages[-1].id
+    text = step.attempt.interjections.get(str(step.progress["turn"]))
+    if text and last != name:
+        step.messages.append(HumanMessage(text, id=name))
+        step.show(step.messages[-1])
+        await _screen(step, last)
+
+
+async def _screen(step: Step, seen: str | None) -> bool:
+    ids = [message.id for message in step.messages]
+    start = ids.index(seen) + 1 if seen in ids else 0
+    for index, message in enumerate(step.messages[start:], start):
+        if not isinstance(message, HumanMessage) or is_note(message):
+            continue
+        try:
+            content = await guards.screen(step.scope, step.agent.guards, "input", plain(message.content))
+        except guards.Refused as refusal:
+            _refuse(step, index, str(refusal))
+            return False
+        if content != message.content:
+            step.messages[index] = message.model_copy(update={"content": content})
+            step.show(step.messages[index])
+    return True
+
+
+def _refuse(step: Step, index: int, reply: str) -> None:
+    """Later turns must not read what was refused, nor what came with it unscreened."""
+    if step.agent.output:
+        raise Failed(f"A guard refused the input: {reply}")
+    blank: BaseMessage = step.messages[index].model_copy(
+        update={"content": "[A guard refused this message.]"}
+    )
+    step.messages[index:] = [blank]
+    message = AIMessage(reply, id=f"{step.attempt.run_id}:{step.key('refusal')}")
+    step.add(message, shown=False)
+    step.progress["seen"] = blank.id
+    step.progress["answer"] = Answer(value=reply, message=message.id, stage="signed", is_changed=False)
+
+
+async def _recall(step: Step, request: str) -> str:
+    attempt = step.attempt
+    if attempt.user is None:
+        raise Failed(
+            f"{step.agent.name} has memory=True, so its runs need a user. Pass user= when you start one."
+        )
+    if attempt.services.record:
+        return ""
+    found = await attempt.services.memory.recall(attempt.user, request, thread=attempt.thread)
+    step.scope.emit("recalled", ids=list(found.ids))
+    return found.text
+
+
+async def _choose(step: Step, toolbox: Toolbox, request: str) -> Any:
+    rates = await step.attempt.services.store.db.read(ledger.success_rates)
+    success = {name: rates[tool.name] for name, tool in toolbox.by_wire_name.items() if tool.name in rates}
+    chosen = toolbox.index.best(request, OFFERED_TOOLS, success)
+    step.scope.emit("tools_offered", tools=chosen)
+    return chosen

@@ -1,0 +1,68 @@
+"""Guards: the user's own checks on what goes into an agent and what comes out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from waypost.attempts.scope import Scope
+from waypost.errors import InvalidInput
+from waypost.plain import storable
+from waypost.telemetry.masking import mask
+from waypost.tools.definition import ToolContext
+from waypost.tools.invoking import consult
+
+Side = Literal["input", "answer"]
+GUARD_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`check(text)` or `check(text, ctx)` returns True or None to pass the text, other text to replace it,
+    or False to refuse it. The user then gets `reply`. If it raises, the run fails, and can be resumed.
+    """
+
+    check: Callable[..., Any]
+    on: Literal["input", "answer", "both"] = "both"
+    reply: str = "Sorry, I can't help with that."
+
+    def __post_init__(self) -> None:
+        if not callable(self.check) or self.on not in ("input", "answer", "both"):
+            raise InvalidInput('Guard takes a function of the text, and on="input", "answer" or "both".')
+
+    @classmethod
+    def masking(cls, on: Literal["input", "answer", "both"] = "both") -> "Guard":
+        """Mask emails, phone numbers, card numbers, national ids and keys."""
+        return cls(mask, on)
+
+
+class Refused(Exception):
+    """A guard refused. The message is its safe reply."""
+
+
+def guarding(guards: Iterable[Guard], side: Side) -> list[Guard]:
+    return [guard for guard in guards if guard.on in (side, "both")]
+
+
+async def screen(scope: Scope, guards: Iterable[Guard], side: Side, value: Any) -> Any:
+    """Pass each text in plain data through the guards, or raise `Refused`."""
+    if isinstance(value, list):
+        return [await screen(scope, guards, side, item) for item in value]
+    if isinstance(value, dict):
+        if "type" in value and side == "input":  # A content block: an image's data is not text.
+            return (
+                value | {"text": await screen(scope, guards, side, value["text"])}
+                if "text" in value
+                else value
+            )
+        return {key: await screen(scope, guards, side, item) for key, item in value.items()}
+    for guard in guarding(guards, side) if isinstance(value, str) else ():
+        found = await consult(scope.attempt, guard.check, GUARD_SECONDS, value, ToolContext.of(scope.attempt))
+        name = getattr(guard.check, "__name__", type(guard.check).__name__)
+        if isinstance(found, str):
+            if found != value:
+                scope.emit("guard", guard=name, on=side, action="changed")
+            value = storable(found)
+        elif found is not None and not found:
+            scope.emit("guard", guard=name, on=side, action="refused")
+            raise Refused(guard.reply)
+    return value

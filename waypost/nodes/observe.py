@@ -1,0 +1,79 @@
+"""observe: turn outcomes into messages of bounded size, and note the signs of progress or trouble."""
+
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+
+from waypost.memory import history, window
+from waypost.models.tokens import count_text
+from waypost.nodes.builtins import BUILTINS, READ, set_plan
+from waypost.nodes.spec import Spec, Step
+from waypost.nodes.state import PlanStep, Proposal, Report, TeamState
+from waypost.plain import as_text, digest
+
+REMEMBERED_TURNS = 8
+_SKIPPED = "This call was not run, because an earlier call of the same turn did not succeed. Decide again."
+_ABANDONED = "Nobody knows whether this call happened: it may have happened. Do not repeat it; tell the user."
+
+
+async def observe(agent: Spec, state: TeamState) -> dict[str, Any]:
+    step = Step(agent, state, "observe")
+    progress = step.progress
+    delegated = state.get("reports") or {}
+    reports = progress["reports"] | delegated
+    ended = [(call, reports[call["key"]]) for call in progress["calls"] if call["key"] in reports]
+    if not ended:
+        return {}
+    room = max(step.result_room // len(progress["calls"]), 200)
+    for call, report in ended:
+        step.add(_message(step, call, report, room))
+    progress["calls"] = [call for call in progress["calls"] if call["key"] not in reports]
+    progress["reports"] = {}
+    progress["broken"] |= any(report["state"] != "done" for report in delegated.values())
+    _take_stock(step, ended)
+    return step.update() | ({"reports": None} if delegated else {})
+
+
+def wording(report: Report) -> str:
+    """An outcome as the model reads it, without its note."""
+    state, result = report["state"], report["result"]
+    if state == "done":
+        if result is None or result == "":
+            return "The call succeeded, and returned nothing."
+        return as_text(result)
+    return {"skipped": _SKIPPED, "abandoned": _ABANDONED}.get(state) or f"Error: {as_text(result)}"
+
+
+def _message(step: Step, call: Proposal, report: Report, room: int) -> ToolMessage:
+    text, notes = wording(report), [report["note"]]
+    in_ledger = report["state"] in ("done", "failed") and call["name"] not in BUILTINS
+    ref = f"{step.attempt.position}/{call['key']}"
+    if len(text) > room // 2 and count_text(text) > room and call["name"] != READ:
+        start = window.head(text, room - 60)
+        more = f' For more, call read_result(ref="{ref}", offset={len(start)}).' if in_ledger else ""
+        notes.append(f"This is only the first {len(start)} of {len(text)} characters.{more}")
+        text, step.progress["is_long"] = start, True
+    if said := " ".join(filter(None, notes)):
+        text += f"\n\n[{said}]"
+    message = history.result(call, text, f"{step.attempt.run_id}:{call['key']}", ok=report["state"] == "done")
+    if in_ledger:
+        message.response_metadata["ref"] = ref
+    return message
+
+
+def _take_stock(step: Step, ended: list[tuple[Proposal, Report]]) -> None:
+    progress = step.progress
+    states = {report["state"] for _, report in ended}
+    # A person's no is an answer, not a failure; a model that keeps asking is caught as a repeat.
+    progress["failures"] = progress["failures"] + 1 if states <= {"failed", "invalid", "skipped"} else 0
+    progress["invalid"] = progress["invalid"] + 1 if states == {"invalid"} else 0
+    mark = digest([[call["name"], call["args"], report["result"]] for call, report in ended], size=6)
+    progress["repeats"] = progress["repeats"] + 1 if mark in progress["recent"] else 0
+    progress["recent"] = [*progress["recent"][1 - REMEMBERED_TURNS :], mark]
+    if (plan := progress["plan"]) and any(call["name"] not in BUILTINS for call, _ in ended):
+        progress["unchecked"] += not progress["calls"]
+        upcoming = next((each for each in plan if each["state"] in ("running", "pending")), None)
+        set_plan(
+            step,
+            [PlanStep(title=each["title"], state="running") if each is upcoming else each for each in plan],
+        )

@@ -1,0 +1,133 @@
+"""plan: the model call. It gives an answer, tool calls, or a plan."""
+
+import time
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage, RemoveMessage
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from waypost.attempts.meter import limit_met
+from waypost.attempts.thinking import OutOfTime, Thought, think
+from waypost.errors import InvalidInput, ModelFailed
+from waypost.memory.history import calls_of, note, with_unique_ids
+from waypost.models.text import answer_text, find_json
+from waypost.models.tokens import count_data, count_messages
+from waypost.nodes import builtins, goal, guards, prompt
+from waypost.nodes.spec import Spec, Step
+from waypost.nodes.state import AgentState, Proposal
+from waypost.plain import plain
+from waypost.records import Usage
+
+OVERFLOW_TRIES = 4
+
+
+async def plan(agent: Spec, state: AgentState) -> dict[str, Any]:
+    step = Step(agent, state, "plan")
+    before = step.messages[:]
+    if not step.progress or step.progress["run"] != step.attempt.run_id or step.progress["done"]:
+        await goal.take_up(step)
+    if step.attempt.interjections and step.is_whole_run:
+        await goal.interject(step)
+    if step.progress["answer"] is None and not is_at_limit(step):
+        await _take_turn(step)
+    update = step.update()
+    if step.messages != before:
+        update["messages"] = [RemoveMessage(REMOVE_ALL_MESSAGES), *step.messages, *step.added]
+    return update
+
+
+def is_at_limit(step: Step) -> bool:
+    return bool(own_limit(step) or step.attempt.meter.spent())
+
+
+def own_limit(step: Step) -> str | None:
+    """A worker has limits of its own, within the run's."""
+    return None if step.is_whole_run else limit_met(step.agent.limits, Usage(*step.progress["used"]))
+
+
+async def _take_turn(step: Step) -> None:
+    meter, progress = step.attempt.meter, step.progress
+    began = time.monotonic()
+    meter.turns_under_way += 1
+    try:
+        thought = await _ask(step)
+    except OutOfTime:
+        return
+    finally:
+        meter.turns_under_way -= 1
+    meter.charge(Usage(turns=1))
+    step.use(thought.usage + Usage(turns=1, seconds=time.monotonic() - began))
+    progress["turn"] += 1
+    progress["broken"] = False
+    reply = thought.message
+    if calls := calls_of(reply):
+        step.add(reply)
+        keys = (f"{step.scope.place}{progress['turn']}.{position}" for position in range(len(calls)))
+        proposals = list(map(_proposal, keys, calls))
+        # A plan is signed off before anything that was proposed with it runs.
+        progress["calls"] = sorted(proposals, key=lambda call: call["name"] != builtins.PLAN)
+    else:
+        step.add(reply, shown=False)  # An answer is shown once it has passed the guards and the review.
+        _take_answer(step, reply)
+
+
+async def _ask(step: Step) -> Thought:
+    """Ask for this turn. If the model's context proves smaller than the budget, shrink to it and ask again."""
+    agent, scope, progress = step.agent, step.scope, step.progress
+    turn = progress["turn"] + 1
+    mishaps = await scope.replayed(f"{turn}:mishaps") or {"hints": scope.hints, "budgets": []}
+    present = {message.id for message in step.messages} if mishaps["hints"] else ()
+    if hints := [
+        hint for name, text in mishaps["hints"].items() if (hint := note(name, text)).id not in present
+    ]:
+        step.messages += hints
+        scope.keep(f"{turn}:mishaps", mishaps := mishaps | {"hints": dict(mishaps["hints"])})
+    stream = not (guards.guarding(agent.guards, "answer") or "answer" in agent.review)
+    key = f"{scope.place}{turn}"
+    for tries in range(OVERFLOW_TRIES):
+        asked = await prompt.build(step, f"summary{tries}")
+        if tries == len(mishaps["budgets"]):
+            try:
+                mend = partial(with_unique_ids, history=asked.messages, seed=f"{step.attempt.position}/{key}")
+                return await think(scope, agent.models, asked, key, stream=stream, mend=mend)
+            except ModelFailed as error:
+                if error.kind != "overflow" or tries == OVERFLOW_TRIES - 1:
+                    raise
+                smaller = (count_messages(asked.messages) + count_data(asked.tools)) * 7 // 10
+                scope.keep(
+                    f"{turn}:mishaps", mishaps := mishaps | {"budgets": [*mishaps["budgets"], smaller]}
+                )
+        progress["budget"] = mishaps["budgets"][tries]
+    raise AssertionError("The last try returns or raises.")
+
+
+def _proposal(key: str, call: Any) -> Proposal:
+    error, args = None, {}
+    if call.get("type") == "invalid_tool_call" or not isinstance(call["args"], dict):
+        error = call.get("error") or "The arguments are not a JSON object."
+    else:
+        try:
+            args = plain(call["args"])
+        except InvalidInput as problem:
+            error = str(problem)
+    return Proposal(key=key, id=call["id"], name=plain(call["name"] or ""), args=args, error=plain(error))
+
+
+def _take_answer(step: Step, reply: AIMessage) -> None:
+    progress, text = step.progress, answer_text(reply)
+    if progress["needs_plan"] and progress["turn"] == 1:
+        problem = f"Make a plan with {builtins.PLAN} first."
+    else:
+        try:
+            builtins.accept_answer(step, find_json(text) if step.agent.output else text, reply.id)
+            progress["invalid"] = 0
+            return
+        except (InvalidInput, ValueError) as error:
+            problem = (
+                f"That answer does not fit: {str(error).rstrip('.')}. Correct it and call {builtins.ANSWER}."
+            )
+    step.show(reply)
+    step.tell("invalid", problem)
+    progress["failures"] += 1
+    progress["invalid"] += 1

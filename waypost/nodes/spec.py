@@ -1,0 +1,150 @@
+"""What the nodes know of an agent, and one node's view of the run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+from langchain_core.messages import BaseMessage
+from langgraph.config import get_config
+from pydantic import BaseModel
+
+from waypost.attempts.scope import Scope, current_scope
+from waypost.memory.history import note
+from waypost.models.choice import Models
+from waypost.nodes.guards import Guard
+from waypost.nodes.instructions import Instructions
+from waypost.nodes.state import AgentState, Progress
+from waypost.records import Limits, Usage
+from waypost.tools.toolbox import Toolbox, ToolSource
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What an agent or a workflow came to. `report` is that as a supervisor reads it: plain data."""
+
+    output: Any
+    messages: list[BaseMessage]
+    report: Callable[[], Any]
+
+
+class Worker(Protocol):
+    name: str
+    description: str
+
+    def briefed(self, task: str, history: list[BaseMessage]) -> Any:
+        """The input that gives it a task."""
+
+    async def advance(self, scope: Scope, input: Any) -> Finished: ...
+
+    def typed(self, report: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Crew:
+    """A team's workers, by the names that the model calls them, and the rules for their tasks."""
+
+    workers: Mapping[str, Worker]
+    parallel: int
+    retries: int
+    revisions: int
+    optional: frozenset[str]
+    check: Callable[..., Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """An agent's definition, validated."""
+
+    name: str
+    models: Models
+    instructions: Instructions
+    toolbox: Toolbox
+    sources: tuple[ToolSource, ...]
+    output: type[BaseModel] | None
+    planning: Literal["auto", "always", "never"]
+    review: frozenset[str]
+    questions: bool
+    examples: tuple[BaseMessage, ...]
+    limits: Limits
+    memory: bool
+    guards: tuple[Guard, ...]
+    crew: Crew | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+
+class Step:
+    """One execution of one node. It works on a copy of the progress, and gathers the messages it adds."""
+
+    def __init__(self, agent: Spec, state: AgentState, phase: str) -> None:
+        self.agent = agent
+        self.scope = scope_of(agent)
+        self.attempt = self.scope.attempt
+        self.messages: list[BaseMessage] = list(state.get("messages", ()))
+        self.progress: Progress = state.get("progress", {}).copy()  # type: ignore[assignment]
+        self.added: list[BaseMessage] = []
+        self.attempt.journal.phase = phase
+
+    @property
+    def is_whole_run(self) -> bool:
+        """Whether the run's limits are this agent's own."""
+        return self.scope.place == "" and self.scope.places is None
+
+    @property
+    def prompt_budget(self) -> int:
+        """The user's limit, or less if the model needs it."""
+        return min(
+            self.agent.limits.prompt_tokens, self.progress["budget"] or self.agent.limits.prompt_tokens
+        )
+
+    @property
+    def result_room(self) -> int:
+        """The most tokens that one turn's results may take."""
+        return max(self.prompt_budget // 4, 200)
+
+    async def toolbox(self) -> Toolbox:
+        """The agent's tools and its sources', as far as the run's roles allow them."""
+        agent, attempt = self.agent, self.attempt
+        toolbox: Toolbox | None = attempt.cache.get(("toolbox", agent))
+        if toolbox is None:
+            toolbox = agent.toolbox
+            tools = list(toolbox.by_name.values())
+            for source in agent.sources:
+                tools += await source.tools(attempt)
+            allowed = [tool for tool in tools if tool.allows(attempt.roles)]
+            if agent.sources or len(allowed) < len(tools):
+                toolbox = Toolbox(agent.name, allowed, toolbox.reserved)
+            attempt.cache["toolbox", agent] = toolbox
+        return toolbox
+
+    def key(self, name: str) -> str:
+        return f"{self.scope.place}{self.progress['turn']}:{name}"
+
+    def add(self, message: BaseMessage, *, shown: bool = True) -> None:
+        self.added.append(message)
+        if shown:
+            self.show(message)
+
+    def show(self, message: BaseMessage) -> None:
+        """Put a message in the run's conversation."""
+        journal = self.attempt.journal
+        journal.emit("message", self.scope.worker, journal.shelf.ref(message))
+
+    def tell(self, name: str, text: str) -> None:
+        self.add(note(f"{self.attempt.run_id}:{self.key(name)}", text))
+
+    def use(self, usage: Usage) -> None:
+        if not self.is_whole_run:
+            self.progress["used"] = (Usage(*self.progress["used"]) + usage).values()
+
+    def update(self) -> dict[str, Any]:
+        return (
+            {"progress": self.progress, "messages": self.added} if self.added else {"progress": self.progress}
+        )
+
+
+def scope_of(agent: Spec) -> Scope:
+    scope = current_scope(f"The graph of {agent.name}")
+    if scope.places is None:
+        return scope
+    place = scope.places.graph_place(get_config()["metadata"]["langgraph_checkpoint_ns"])
+    return scope if place == scope.place else replace(scope, place=place, worker=scope.below(agent.name))

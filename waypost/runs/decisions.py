@@ -1,0 +1,123 @@
+"""Deciding a request: once, with a verb that fits its kind, and with a value that fits its schema."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from waypost.errors import AlreadyDecided, Expired, InvalidInput
+from waypost.plain import dumps
+from waypost.records import Request
+from waypost.runs.lifecycle import check_code
+from waypost.storage import ledger, requests
+from waypost.storage.requests import DECISIONS
+from waypost.storage.runs import RunTx
+
+if TYPE_CHECKING:
+    from waypost.graphs.definition import Definition
+
+OUTCOMES = ("happened", "retry", "abandon")
+_VERBS = {
+    "approval": ("approve", "reject"),
+    "question": ("answer", "reject"),
+    "stuck": ("approve", "answer", "reject"),
+    "unknown_outcome": ("resolve",),
+}
+_SAID = {
+    "happened": "settled as having happened",
+    "did_not_happen": "settled by the call's own error",
+    "retry": "settled with a retry",
+    "abandon": "abandoned",
+    "closed": "closed, because its run ended,",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`state` is what the request becomes. `value` is the edited arguments, reason, answer or result."""
+
+    verb: str
+    state: str
+    value: Any
+    by: str | None
+
+
+def check(request: Request, decision: Decision, definition: "Definition | None", now: float) -> None:
+    """Raise if the decision cannot be taken. This may run the user's validators, so not in a transaction."""
+    _check_open(request, now)
+    verbs = _VERBS[request.kind]
+    if decision.verb not in verbs:
+        how = ' with "happened", "retry" or "abandon"' if verbs == ("resolve",) else ""
+        raise InvalidInput(
+            f"Request {request.id} is of kind {request.kind}, which {decision.verb} does not fit. "
+            f"Use {' or '.join(verbs)}{how}."
+        )
+    edited = decision.verb == "approve" and decision.value is not None
+    if (allowed := (request.schema or {}).get(DECISIONS)) and (
+        "edit" if edited else decision.verb
+    ) not in allowed:
+        raise InvalidInput(f"Request {request.id} allows only: {', '.join(allowed)}.")
+    if edited and (request.schema is None or not isinstance(decision.value, dict)):
+        raise InvalidInput(
+            f"Request {request.id} takes {'no args' if request.schema is None else 'args as a dict'}."
+        )
+    if request.schema is not None and (edited or decision.verb == "answer"):
+        try:
+            _check_value(request, decision.value, definition)
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"That does not fit request {request.id}, which stays open: {error}."
+            ) from None
+
+
+def apply(run: RunTx, request_id: str, decision: Decision, definition: "Definition | None") -> None:
+    request = requests.find(run.tx, request_id)
+    _check_open(request, run.tx.now)
+    # Saying no must stay possible when the code that the call was made for is gone.
+    if definition and decision.state not in ("rejected", "happened", "abandon"):
+        check_code(run, definition)
+    requests.settle(run, request, decision.state, decision.value, decision.by)
+    if request.about == "call":
+        _apply_to_call(run, request, decision)
+
+
+def _apply_to_call(run: RunTx, request: Request, decision: Decision) -> None:
+    call = ledger.get(run, request.key)
+    if request.kind == "unknown_outcome":
+        requests.spend(run, request)
+    match decision.state:
+        case "rejected":
+            ledger.refuse(run, request.key, "rejected", decision.value)
+        case "happened":
+            ledger.finish(
+                run, call, "done", decision.value, note="A person confirmed that this call happened."
+            )
+        case "abandon":
+            ledger.finish(run, call, "abandoned", "It may have happened; a person chose not to find out.")
+        case "retry":
+            ledger.update(run, request.key, state="ready", tries=0, result=dumps(None))
+
+
+def _check_open(request: Request, now: float) -> None:
+    see = f"See `waypost show {request.run_id}`."
+    if request.state == "expired" or requests.is_overdue(request, now):
+        raise Expired(
+            f"Request {request.id} expired at {request.expires_at:%Y-%m-%d %H:%M:%S} UTC, which counts as rejected. {see}"
+        )
+    if request.state != "open":
+        by = f" by {request.decided_by}" if request.decided_by else ""
+        how = _SAID.get(request.state, request.state)
+        raise AlreadyDecided(
+            f"Request {request.id} was already {how}{by} at {request.decided_at:%Y-%m-%d %H:%M} UTC. {see}"
+        )
+
+
+def _check_value(request: Request, value: Any, definition: "Definition | None") -> None:
+    from waypost.tools.schemas import check_against, without
+
+    assert request.schema is not None
+    path = request.worker.split("/") if request.worker else []
+    toolbox = definition.toolbox_of(path) if definition and request.about == "call" else None
+    tool = toolbox and toolbox.by_name.get(request.tool or "")
+    if tool and without(tool.parameters.schema, "description") == without(request.schema, "description"):
+        tool.parameters.check(value)
+    else:
+        check_against(request.schema, value)

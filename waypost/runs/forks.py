@@ -1,0 +1,87 @@
+"""Branching a run. The fork gets a copy of the record up to a turn, runs through it, and goes on live."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from waypost.attempts.services import Services
+from waypost.errors import InvalidInput
+from waypost.graphs.agent import Agent
+from waypost.graphs.definition import Definition
+from waypost.plain import loads, plain
+from waypost.runs import starting
+from waypost.runs.registry import Registry
+from waypost.storage import copies
+from waypost.storage.database import Row, Tx
+from waypost.storage.runs import RunTx, find_run, read_value
+
+
+def refuse_own_nodes(definition: Definition, verb: str, allowed: bool) -> None:
+    if not allowed and (own := next((part for part in definition.parts() if part.has_own_nodes), None)):
+        raise InvalidInput(
+            f"{own.name} has nodes of your own, and {verb} would run their code again, with any effects that "
+            "bypass Waypost's tools. If that is safe, pass allow_nodes=True (--allow-nodes)."
+        )
+
+
+async def fork(
+    services: Services, registry: Registry, run_id: str, at: int, input: Any, model: Any, allow_nodes: bool
+) -> str:
+    """Create the fork, queued, and return its id."""
+
+    def look(tx: Tx) -> tuple[Row, Definition, Any, bytes | None, list[int]]:
+        row = find_run(tx, run_id)
+        turns = tx.all(
+            "SELECT seq FROM replies WHERE run_id = :id AND worker IS NULL AND purpose IN ('turn', 'call') ORDER BY seq",
+            id=row["id"],
+        )
+        settings, stored = loads(read_value(tx, run_id, "version")), read_value(tx, run_id, "input")
+        return row, registry.named(row["workflow"]), settings, stored, [turn["seq"] for turn in turns]
+
+    parent, base, settings, stored, turns = await services.store.db.read(look)
+    refuse_own_nodes(base, "a fork", allow_nodes)
+    if type(at) is not int or not 0 <= at <= len(turns):
+        raise InvalidInput(
+            f"Run {run_id} has {len(turns)} turns, so a fork can keep 0 to {len(turns)}, not {at!r}."
+        )
+    says = input if at else None
+    if says is not None and not (isinstance(base, Agent) and isinstance(says, str) and says.strip()):
+        raise InvalidInput(
+            "Only an agent takes an input after its first turn, as text. Fork at 0 to replace the input."
+        )
+    if says is not None and at == len(turns) and parent["status"] == "completed":
+        raise InvalidInput(
+            f"Run {run_id} ends with turn {at}. Keep fewer turns, or start a new run on its thread."
+        )
+    if isinstance(model, str):
+        settings = (settings or {}) | {"model": model}
+    definition = base.at(settings)
+    if model is not None and not (isinstance(model, str) and isinstance(base, Agent)):
+        definition = definition.with_model(model)
+    if says is not None:
+        definition.accept(says)
+    user, context = parent["user_id"] or None, loads(parent["context"])
+    given = input if input is not None and not at else definition.codec.decode(stored or b"")
+    new = starting.prepare(
+        services, definition, given, user=user, roles=loads(parent["roles"]), context=context, pin=False
+    )
+    earlier = loads(parent["fork"]) or {"ancestors": {}, "says": {}}
+    origin = {
+        "ancestors": earlier["ancestors"] | {parent["id"]: parent["thread_id"]},
+        "says": {turn: text for turn, text in earlier["says"].items() if int(turn) <= at}
+        | ({str(at): plain(says)} if says else {}),
+    }
+    columns = {"parent": parent["id"], "position": parent["position"], "fork": json.dumps(origin)}
+    new = replace(new, version=parent["version"], settings=settings, columns=columns)
+    cut = 0 if not at else turns[at] if at < len(turns) else parent["events"] + 1
+
+    def fill(run: RunTx) -> None:
+        run.set(events=cut)  # The copied rows keep their numbers, and so their order among the new ones.
+        starting.fill(run, new)
+        run.emit("forked", parent=parent["id"], at=at, model=model if isinstance(model, str) else None)
+        copies.fork(run, find_run(run.tx, run_id), cut)
+
+    if model is not None and not isinstance(model, str):
+        registry.models[new.id] = model
+    await services.store.change(lambda tx: starting.insert(tx, new), fill, "fork")
+    return new.id

@@ -1,0 +1,155 @@
+"""The reading half of `AsyncRunner`."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from waypost.attempts.services import Services
+from waypost.errors import InvalidInput, NotFound
+from waypost.plain import loads
+from waypost.records import Content, Event, ModelCall, Request, Run, Status, ToolCall
+from waypost.runs import lifecycle
+from waypost.runs.registry import Registry
+from waypost.runs.starting import thread_id
+from waypost.storage import replies, requests, spending, views
+from waypost.storage.database import Row, Tx
+from waypost.storage.runs import find_run, searchable
+
+if TYPE_CHECKING:
+    from waypost.graphs.definition import Definition
+
+T = TypeVar("T")
+
+
+class Reader:
+    services: Services
+
+    def __init__(self, workflows: "Iterable[Definition]") -> None:
+        self._registry = Registry()
+        for definition in workflows:
+            if self.workflows.get(getattr(definition, "name", ""), definition) is not definition:
+                raise InvalidInput(f"Two workflows are named {definition.name}. Rename one.")
+            self._registry.add(definition)
+
+    @property
+    def workflows(self) -> "Mapping[str, Definition]":
+        """This runner's agents, teams and workflows, by name."""
+        return self._registry.by_name
+
+    async def get(self, run_id: str) -> Run:
+        """A run as it stands, or `NotFound`."""
+        return await self._read(
+            lambda tx: views.as_runs(tx, [find_run(tx, run_id)], partial(self._content, tx))[0]
+        )
+
+    async def runs(
+        self,
+        status: str | None = None,
+        user: str | None = None,
+        thread: str | None = None,
+        *,
+        workflow: str | None = None,
+        limit: int | None = None,
+        before: str | None = None,
+    ) -> list[Run]:
+        """Runs, newest first. For the next page, give the last one's id as `before`."""
+        if status is not None and status not in get_args(Status):
+            raise InvalidInput(f"There is no status {status!r}. Choose from: {', '.join(get_args(Status))}.")
+        filters = {"status": status, "user_id": user, "workflow": workflow}
+        if thread is not None:
+            filters |= {
+                "thread": views.thread_column(thread),
+                "thread_id": user and thread_id(searchable(user), thread),
+            }
+        db = self.services.store.db
+
+        def later(row: Row) -> Callable[[], Content]:
+            return lambda: db.read_now(lambda tx: self._content(tx, row))()
+
+        def read(tx: Tx) -> list[Run]:
+            rows = views.list_runs(tx, filters, find_run(tx, before) if before else None, limit)
+            return views.as_runs(tx, rows, later)
+
+        return await self._read(read)
+
+    async def pending(self, user: str | None = None, *, limit: int | None = None) -> list[Request]:
+        """The inbox: open requests across all runs, oldest first."""
+        found, now = await self._read(lambda tx: (views.inbox(tx, user, limit), tx.now))
+        if any(requests.is_overdue(request, now) for request in found):
+            await self._expire()
+            return await self.pending(user, limit=limit)
+        return found
+
+    async def request(self, request_id: str) -> Request:
+        """One request, open or not."""
+        return await self._read(lambda tx: requests.find(tx, request_id))
+
+    async def requests(self, run_id: str) -> list[Request]:
+        """All that a run asked of people, with their decisions."""
+        return await self._read(lambda tx: views.requests_of(tx, find_run(tx, run_id)["id"]))
+
+    async def events(self, run_id: str, *, after: int = 0) -> list[Event]:
+        """What happened in a run, in order."""
+        return await self._read(lambda tx: views.events(tx, find_run(tx, run_id), after))
+
+    async def tool_calls(self, run_id: str) -> list[ToolCall]:
+        """A run's ledger."""
+        return await self._read(lambda tx: views.tool_calls(tx, find_run(tx, run_id)["id"]))
+
+    async def model_calls(self, run_id: str, key: str | None = None) -> list[ModelCall]:
+        """A run's model calls exactly as they were made, or only the one with `key`."""
+        return await self._read(lambda tx: replies.rebuild(tx, find_run(tx, run_id), key))
+
+    async def spending(self, user: str | None = None) -> dict[str, float]:
+        """US dollars spent on models by day in UTC: one user's, or everyone's."""
+        return await self._read(lambda tx: spending.by_day(tx, user and searchable(user)))
+
+    async def trace_url(self, run_id: str) -> str | None:
+        """The run's latest trace in LangSmith, if it has one."""
+        if (link := await self._trace_link(run_id)) is None:
+            return None
+        from waypost.telemetry.tracing import trace_url
+
+        return await asyncio.to_thread(trace_url, self.services.settings.telemetry, link)
+
+    async def _trace_link(self, run_id: str) -> Any:
+        sql = "SELECT data FROM events WHERE run_id = :id AND type = 'trace' ORDER BY seq DESC LIMIT 1"
+        row = await self._read(lambda tx: tx.one(sql, id=find_run(tx, run_id)["id"]))
+        return row and loads(row["data"])
+
+    async def _read(self, work: Callable[[Tx], T]) -> T:
+        return await self.services.store.db.read(work)
+
+    async def _row(self, run_id: str) -> Row:
+        return await self._read(lambda tx: find_run(tx, run_id))
+
+    async def _expire(self) -> None:
+        for run_id in await self._read(lifecycle.overdue):
+            with suppress(NotFound):
+                await self.services.store.change(run_id, requests.expire, "expire")
+
+    def _content(self, tx: Tx, row: Row) -> Callable[[], Content]:
+        definition = self.workflows.get(row["workflow"])
+
+        def rebuild(data: bytes, found: dict[str, bytes]) -> tuple[Any, Any]:
+            from waypost.storage.blobs import Shelf
+            from waypost.storage.states import Codec
+
+            codec = Codec(definition.codec.types if definition else (), lenient=True)
+            return codec.decode_with_extra(data, found, Shelf())
+
+        decode = views.fetch_content(tx, row, rebuild)
+
+        def typed() -> Content:
+            content = decode()
+            if definition is None or row["status"] != "completed":
+                return content
+            try:
+                return replace(content, output=definition.typed(content.output))
+            except ValueError:  # The model has changed since: the answer is still there, as plain data.
+                return content
+
+        return typed

@@ -1,0 +1,182 @@
+"""LangGraph's checkpointer on Waypost's tables. A message is stored once, however many checkpoints hold it."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_metadata,
+)
+
+from waypost.storage import blobs
+from waypost.storage.blobs import Shelf
+from waypost.storage.database import Database, Row, Tx
+from waypost.storage.states import Codec
+
+Write = Callable[[Tx], object]
+Stored = tuple[Row, list[Row], dict[str, bytes]]
+
+_PUT = (
+    "INSERT INTO checkpoints (thread_id, ns, id, parent_id, run_id, step, data) "
+    "VALUES (:thread, :ns, :id, :parent, :run_id, :step, :data) "
+    "ON CONFLICT (thread_id, ns, id) DO UPDATE SET data = excluded.data"
+)
+_PUT_WRITE = (
+    "INSERT INTO checkpoint_writes (thread_id, ns, checkpoint_id, task_id, task_path, channel, run_id, idx, data) "
+    "VALUES (:thread, :ns, :id, :task, :path, :channel, :run_id, :idx, :data) "
+    "ON CONFLICT (thread_id, ns, checkpoint_id, task_id, idx) "
+    "DO UPDATE SET channel = excluded.channel, data = excluded.data WHERE excluded.idx < 0"
+)
+
+
+class Checkpointer(BaseCheckpointSaver[int]):
+    """Keeps every checkpoint, and commits each at once. Runs use its fenced subclass."""
+
+    _newest_first = "id DESC"
+    _run_id: str | None = None
+
+    def __init__(self, db: Database, codec: Codec | None = None) -> None:
+        self._db = db
+        self._codec = codec or Codec()
+        super().__init__(serde=self._codec.serde)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread, ns = self._address(config)
+        wanted = config["configurable"].get("checkpoint_id")
+
+        def fetch(tx: Tx) -> Stored | None:
+            where = "FROM checkpoints WHERE thread_id = :thread AND ns = :ns"
+            chosen = ":id" if wanted else f"(SELECT id {where} ORDER BY {self._newest_first} LIMIT 1)"
+            row = tx.one(f"SELECT * {where} AND id = {chosen}", thread=thread, ns=ns, id=wanted)
+            return row and _with_parts(tx, row)
+
+        stored = await self._db.read(fetch)
+        return stored and self._as_tuple(stored)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        given = config["configurable"] if config else {}
+        thread, ns = self._address(config) if config else (None, None)
+        params = {
+            "thread_id = :thread": ("thread", thread),
+            "ns = :ns": ("ns", ns if given.get("checkpoint_ns") is not None else None),
+            "id = :id": ("id", given.get("checkpoint_id")),
+            "id < :before": ("before", before and before["configurable"].get("checkpoint_id")),
+        }
+        used = {clause: pair for clause, pair in params.items() if pair[1] is not None}
+        sql = f"SELECT * FROM checkpoints WHERE {' AND '.join(used) or '1 = 1'} ORDER BY {self._newest_first}"
+        found = 0
+        for row in await self._db.read(lambda tx: tx.all(sql, **dict(used.values()))):
+            if limit is not None and found >= limit:
+                return
+            saved = self._as_tuple(await self._db.read(lambda tx, row=row: _with_parts(tx, row)))  # type: ignore[misc]
+            if all(saved.metadata.get(key) == value for key, value in (filter or {}).items()):
+                found += 1
+                yield saved
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        shelf = Shelf()
+        put = self._putting(config, checkpoint, get_checkpoint_metadata(config, metadata), shelf)
+
+        def commit(tx: Tx) -> None:
+            blobs.write(tx, self._address(config)[0], shelf.unwritten)
+            put(tx)
+
+        await self._db.write(commit, "checkpoint")
+        return self._config(*self._address(config), checkpoint["id"])
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await self._db.write(self._putting_writes(config, writes, task_id, task_path), "writes")
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        def delete(tx: Tx) -> None:
+            for table in ("checkpoints", "checkpoint_writes", "blobs"):
+                tx.run(f"DELETE FROM {table} WHERE thread_id = :id", id=str(thread_id))
+
+        await self._db.write(delete)
+
+    def _address(self, config: RunnableConfig) -> tuple[str, str]:
+        """The thread and namespace as they are stored."""
+        given = config["configurable"]
+        return str(given["thread_id"]), given.get("checkpoint_ns") or ""
+
+    def _config(self, thread: str, ns: str, checkpoint_id: str) -> RunnableConfig:
+        return {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
+
+    def _shelf(self) -> Shelf:
+        return Shelf()
+
+    def _putting(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata, shelf: Shelf
+    ) -> Write:
+        thread, ns = self._address(config)
+        rest = {key: value for key, value in checkpoint.items() if key != "channel_values"}
+        row = {
+            "thread": thread,
+            "ns": ns,
+            "id": checkpoint["id"],
+            "parent": config["configurable"].get("checkpoint_id"),
+            "run_id": self._run_id,
+            "step": metadata.get("step", 0),
+            "data": self._codec.encode(
+                checkpoint["channel_values"], shelf, checkpoint=rest, metadata=metadata
+            ),
+        }
+        return lambda tx: tx.run(_PUT, **row)
+
+    def _putting_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> Write:
+        thread, ns = self._address(config)
+        task = {"thread": thread, "ns": ns, "id": config["configurable"]["checkpoint_id"], "task": task_id}
+        rows = [
+            task
+            | {"path": task_path, "run_id": self._run_id, "channel": channel}
+            | {"idx": WRITES_IDX_MAP.get(channel, index), "data": self._codec.encode(value)}
+            for index, (channel, value) in enumerate(writes)
+        ]
+        return lambda tx: tx.many(_PUT_WRITE, rows)
+
+    def _as_tuple(self, stored: Stored) -> CheckpointTuple:
+        row, writes, found = stored
+        values, extra = self._codec.decode_with_extra(bytes(row["data"]), found, self._shelf())
+        return CheckpointTuple(
+            config=self._config(row["thread_id"], row["ns"], row["id"]),
+            checkpoint=extra["checkpoint"] | {"channel_values": values},
+            metadata=extra["metadata"],
+            parent_config=row["parent_id"] and self._config(row["thread_id"], row["ns"], row["parent_id"]),
+            pending_writes=[
+                (w["task_id"], w["channel"], self._codec.decode(bytes(w["data"]))) for w in writes
+            ],
+        )
+
+
+def _with_parts(tx: Tx, row: Row) -> Stored:
+    writes = tx.all(
+        "SELECT task_id, channel, data FROM checkpoint_writes "
+        "WHERE thread_id = :thread AND ns = :ns AND checkpoint_id = :id ORDER BY task_path, task_id, idx",
+        thread=row["thread_id"],
+        ns=row["ns"],
+        id=row["id"],
+    )
+    return row, writes, blobs.read(tx, row["thread_id"], blobs.refs_in(bytes(row["data"])))

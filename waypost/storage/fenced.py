@@ -1,0 +1,162 @@
+"""The checkpointer of a run: every write goes through the owner's journal, and so past its fence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.types import Interrupt
+
+from waypost.storage.blobs import Shelf
+from waypost.storage.checkpointer import Checkpointer, Stored
+from waypost.storage.database import Tx
+from waypost.storage.journal import Journal
+from waypost.storage.states import Codec
+
+_NO_TASK = "00000000-0000-0000-0000-000000000000"
+_TASK = "thread_id = :thread AND ns = :ns AND checkpoint_id = :id"
+
+
+class FencedCheckpointer(Checkpointer):
+    """Keeps a run's newest checkpoint in each namespace. `prefix` sets a worker's graph apart from the others.
+
+    A `buffered` one holds the newest in memory until the journal next commits. That suits Waypost's own nodes,
+    which find their calls in the ledger when they run again. A user's graph commits every step.
+    """
+
+    # Checkpoint ids follow the clock, and the next owner's clock may be behind.
+    _newest_first = "step DESC, id DESC"
+
+    def __init__(self, journal: Journal, codec: Codec, *, prefix: str = "", buffered: bool) -> None:
+        super().__init__(journal.store.db, codec)
+        self._journal = journal
+        self._run_id = journal.run_id
+        self._prefix = prefix
+        self._buffered = buffered
+        self._newest: dict[str, tuple[RunnableConfig, Checkpoint, CheckpointMetadata]] = {}
+        self._stored: dict[str, str] = {}
+        self._held: dict[tuple[str, str], tuple[RunnableConfig, Sequence[tuple[str, Any]], str]] = {}
+        self._fetched: list[CheckpointTuple | None] = []
+        self.root: RunnableConfig = {"configurable": {"thread_id": journal.thread_id, "checkpoint_ns": ""}}
+        self.state: dict[str, Any] = {}
+        """The channel values of the graph's newest checkpoint."""
+
+    @property
+    def begun(self) -> bool:
+        """Whether the checkpoint that `latest` found is this run's own."""
+        return self._prefix in self._stored
+
+    async def latest(self, *, known_empty: bool = False) -> CheckpointTuple | None:
+        """Read the graph's newest checkpoint, and keep it for LangGraph, which asks next."""
+        self._fetched.clear()
+        saved = None if known_empty else await self.aget_tuple(self.root)
+        self._fetched.append(saved)
+        self.state = saved.checkpoint["channel_values"] if saved else {}
+        return saved
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self._fetched and not config["configurable"].get("checkpoint_id"):
+            return self._fetched.pop()
+        if self._journal.is_dirty:
+            await self._journal.flush()
+        return await super().aget_tuple(config)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        thread, ns = self._address(config)
+        self._newest[ns] = (config, checkpoint, metadata)
+        if ns == self._prefix:
+            self.state = checkpoint["channel_values"]
+        if self._held:
+            self._held = {task: held for task, held in self._held.items() if task[0] != ns}
+        if self._buffered:
+            self._journal.before_commit(self._stage)
+        else:
+            self._stage()
+            await self._journal.flush("checkpoint")
+        return self._config(thread, ns, checkpoint["id"])
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        task = (self._address(config)[1], task_id)
+        if all(channel in WRITES_IDX_MAP for channel, _ in writes):
+            self._held[task] = (config, writes, task_path)
+        elif not self._buffered:
+            self._held.pop(task, None)
+            for _, value in writes:
+                for item in value if isinstance(value, list) else [value]:
+                    if isinstance(item, BaseMessage):
+                        self._journal.shelf.forget(item)
+            self._stage_writes(config, writes, task_id, task_path)
+            await self._journal.flush("writes")
+
+    def stopped(self) -> list[Interrupt]:
+        """The graph has returned: stage its pauses and errors, and give the pauses.
+
+        They commit together. If a subgraph's record ran ahead of its parent's, LangGraph would hand the
+        answer to one `interrupt()` to the next one as well.
+        """
+        held, self._held = self._held, {}
+        pauses: list[Interrupt] = []
+        for (ns, task_id), (config, writes, path) in held.items():
+            if not self._buffered:
+                self._stage_writes(config, writes, task_id, path)
+            if ns == self._prefix:
+                pauses += [pause for channel, value in writes if channel == INTERRUPT for pause in value]
+        return pauses
+
+    def _address(self, config: RunnableConfig) -> tuple[str, str]:
+        return self._journal.thread_id, self._prefix + (config["configurable"].get("checkpoint_ns") or "")
+
+    def _config(self, thread: str, ns: str, checkpoint_id: str) -> RunnableConfig:
+        return super()._config(thread, ns.removeprefix(self._prefix), checkpoint_id)
+
+    def _shelf(self) -> Shelf:
+        return self._journal.shelf
+
+    def _as_tuple(self, stored: Stored) -> CheckpointTuple:
+        if stored[0]["run_id"] == self._run_id:
+            self._stored.setdefault(stored[0]["ns"], stored[0]["id"])
+        return super()._as_tuple(stored)
+
+    def _stage(self) -> None:
+        newest, self._newest = self._newest, {}
+        for ns, (config, checkpoint, metadata) in newest.items():
+            put = self._putting(config, checkpoint, metadata, self._journal.shelf)
+            older, self._stored[ns] = self._stored.get(ns), checkpoint["id"]
+            # A DeltaChannel is rebuilt from the writes of earlier checkpoints.
+            if older and not metadata.get("counters_since_delta_snapshot"):
+                self._journal.stage(lambda run, ns=ns, older=older: self._drop(run.tx, ns, older))  # type: ignore[misc]
+            self._journal.stage(lambda run, put=put: put(run.tx))  # type: ignore[misc]
+
+    def _drop(self, tx: Tx, ns: str, checkpoint_id: str) -> None:
+        params = {"thread": self._journal.thread_id, "ns": ns, "id": checkpoint_id}
+        tx.run("DELETE FROM checkpoints WHERE thread_id = :thread AND ns = :ns AND id = :id", **params)
+        if not self._buffered:
+            tx.run(f"DELETE FROM checkpoint_writes WHERE {_TASK}", **params)
+
+    def _stage_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> None:
+        thread, ns = self._address(config)
+        task = {"thread": thread, "ns": ns, "id": config["configurable"]["checkpoint_id"], "task": task_id}
+        put = self._putting_writes(config, writes, task_id, task_path)
+        if task_id != _NO_TASK:
+            # As in LangGraph's own loop, a task's writes replace its earlier ones, so no pause goes stale.
+            sql = f"DELETE FROM checkpoint_writes WHERE {_TASK} AND task_id = :task"
+            self._journal.stage(lambda run: run.tx.run(sql, **task))
+        self._journal.stage(lambda run: put(run.tx))

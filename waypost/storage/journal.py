@@ -1,0 +1,133 @@
+"""An owner's pen: it gathers what a run did, and commits it behind the lease's fencing token."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from waypost.errors import Busy, NotFound
+from waypost.plain import dumps, loads
+from waypost.records import Usage
+from waypost.storage import blobs, spending
+from waypost.storage.blobs import Shelf
+from waypost.storage.database import Row
+from waypost.storage.runs import RunStore, RunTx
+
+T = TypeVar("T")
+
+
+class LeaseLost(Busy):
+    """The run has another owner now, or was cancelled."""
+
+
+class Journal:
+    """What is staged goes out, in order, with the next commit. If that fails, it stays staged."""
+
+    def __init__(self, store: RunStore, row: Row) -> None:
+        self.store = store
+        self.run_id: str = row["id"]
+        self.thread_id: str = row["thread_id"]
+        self.fence: int = row["fence"]
+        self.shelf = Shelf()
+        self.phase: str | None = row["phase"]
+        self.on_pause: Callable[[], None] = lambda: None
+        """Called when a commit finds that someone asked for a pause."""
+        self.holds_reply = False
+        """A model's reply is staged: something paid for that a crash would lose."""
+        self.spent_today = 0.0
+        """The user's spending in all runs, as of the last commit that added to it."""
+        self._usage = Usage(*loads(row["usage"]))
+        self._unsaved_cost = 0.0
+        self._began = time.monotonic()
+        self._staged: list[Callable[[RunTx], object]] = []
+        self._stagers: dict[Callable[[], None], None] = {}
+        self._turns = asyncio.Lock()
+
+    @property
+    def usage(self) -> Usage:
+        return replace(self._usage, seconds=self._usage.seconds + time.monotonic() - self._began)
+
+    @property
+    def is_dirty(self) -> bool:
+        return bool(self._staged or self._stagers)
+
+    def charge(self, usage: Usage) -> None:
+        self._usage += usage
+        self._unsaved_cost += usage.cost
+        self.spent_today += usage.cost
+
+    def stage(self, work: Callable[[RunTx], object]) -> None:
+        self._staged.append(work)
+
+    def before_commit(self, stager: Callable[[], None]) -> None:
+        """Call `stager` once, just before the next commit, so that only its newest state is encoded."""
+        self._stagers[stager] = None
+
+    def emit(self, type: str, worker: str | None = None, message: str | None = None, /, **data: Any) -> None:
+        self._staged.append(lambda run: run.emit(type, worker, message, **data))
+
+    async def flush(self, point: str = "flush") -> None:
+        await self.commit(lambda run: None, point)
+
+    async def commit(self, work: Callable[[RunTx], T], point: str) -> T:
+        """Commit what is staged and `work` as one, or raise `LeaseLost`.
+
+        It is never abandoned halfway, or nobody would know what is still staged: a cancellation that arrives
+        meanwhile is delivered afterwards.
+        """
+        task = asyncio.ensure_future(self._commit(work, point))
+        me = asyncio.current_task()
+        cancelled = 0
+        try:
+            while True:
+                try:
+                    return await asyncio.shield(task)
+                except asyncio.CancelledError:
+                    if task.cancelled() or me is None:
+                        raise
+                    cancelled += 1
+                    me.uncancel()
+        finally:
+            if cancelled and me is not None:
+                me.cancel()
+
+    async def _commit(self, work: Callable[[RunTx], T], point: str) -> T:
+        async with self._turns:
+            stagers, self._stagers = self._stagers, {}
+            for stager in stagers:
+                stager()
+            staged, unwritten = self._staged[:], dict(self.shelf.unwritten)
+            usage, cost, phase = self.usage, self._unsaved_cost, self.phase
+            self.holds_reply = False
+
+            def transact(run: RunTx) -> tuple[T, bool, float | None]:
+                if run["fence"] != self.fence or run["status"] != "running":
+                    raise LeaseLost(f"Run {run.id} is no longer this runner's: it is {run['status']}.")
+                blobs.write(run.tx, self.thread_id, unwritten)
+                # The run's own count of calls is kept where they begin, in the transaction.
+                stored = replace(usage, tool_calls=loads(run["usage"])[1])
+                run.set(usage=dumps(stored.values()), phase=phase)
+                for step in staged:
+                    step(run)
+                spent = spending.add(run.tx, run["user_id"], cost) if cost else None
+                return work(run), bool(run["pause"]), spent
+
+            try:
+                result, pause, spent = await self.store.change(self.run_id, transact, point)
+            except NotFound:
+                raise LeaseLost(f"Run {self.run_id} was erased.") from None
+            del self._staged[: len(staged)]
+            for ref in unwritten:
+                self.shelf.unwritten.pop(ref, None)
+            self._unsaved_cost -= cost
+            if spent is not None:
+                self.spent_today = spent + self._unsaved_cost
+            if pause:
+                self.on_pause()
+            return result
+
+
+def add_usage(run: RunTx, usage: Usage) -> None:
+    """Add to a run's stored usage from inside a transaction."""
+    run.set(usage=dumps((Usage(*loads(run["usage"])) + usage).values()))

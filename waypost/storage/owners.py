@@ -1,0 +1,71 @@
+"""Proof that a run's owner is gone. A pid is none; an OS lock that has come free is."""
+
+import secrets
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from waypost.errors import StorageError
+
+
+class Owner:
+    """A runner's identity. Its id starts with a mark of the folder that holds its lock, and so of its host."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "owners"
+        self._lock: FileLock | None = None
+
+    @cached_property
+    def id(self) -> str:
+        """Reading this takes the lock, which is held until `release` or the end of the process."""
+        mine = f"{self._host}-{secrets.token_hex(6)}"
+        with self._gate():
+            for stale in self._folder.glob(f"{self._host}-*"):
+                self._is_free(stale.name)
+            self._lock = FileLock(self._folder / mine, thread_local=False)
+            self._lock.acquire()
+        return mine
+
+    def is_local(self, owner: str) -> bool:
+        return owner.startswith(f"{self._host}-")
+
+    def is_gone(self, owner: str | None) -> bool:
+        """True only if the owner provably has nothing running."""
+        if owner is None or not self.is_local(owner):
+            return False
+        with self._gate():
+            return self._is_free(owner)
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self.is_gone(self.id)
+
+    def _is_free(self, owner: str) -> bool:
+        path = self._folder / owner
+        try:
+            with FileLock(path, timeout=0):
+                pass
+        except Timeout:
+            return False
+        path.unlink(missing_ok=True)
+        return True
+
+    def _gate(self) -> FileLock:
+        """One probe at a time, or a probe would look like a live owner to another."""
+        return FileLock(self._folder / "gate")
+
+    @cached_property
+    def _host(self) -> str:
+        mark = self._folder / "host"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with self._gate():
+                if not mark.exists() or not mark.read_text():
+                    mark.write_text(secrets.token_hex(6))
+                return mark.read_text()
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to {self._folder}: {error.strerror}. Check its space and permissions."
+            ) from None

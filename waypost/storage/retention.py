@@ -1,0 +1,63 @@
+"""Deleting runs. A thread goes whole or not at all, since its runs share their messages."""
+
+from waypost.records import ENDED
+from waypost.storage.database import Tx
+from waypost.storage.ledger import UNSETTLED
+
+BATCH = 200
+_BY_RUN = ("run_values", "requests", "calls", "replies", "events", "chores")
+_BY_THREAD = ("checkpoints", "checkpoint_writes", "blobs", "runs")
+
+
+def delete_threads(tx: Tx, thread_ids: list[str]) -> int:
+    """Returns the number of runs deleted."""
+    runs = [
+        row["id"] for row in tx.all("SELECT id FROM runs WHERE thread_id IN :ids FOR UPDATE", ids=thread_ids)
+    ]
+    for table in _BY_RUN:
+        tx.run(f"DELETE FROM {table} WHERE run_id IN :ids", ids=runs)
+    for table in _BY_THREAD:
+        tx.run(f"DELETE FROM {table} WHERE thread_id IN :ids", ids=thread_ids)
+    return len(runs)
+
+
+def prune(tx: Tx, seconds: float) -> int:
+    """Delete a batch of threads whose runs all ended that long ago.
+
+    A thread stays while it has an unsettled write, an undone chore, or a fork that needs its writes.
+    """
+
+    def old(among: list[str] | None) -> list[str]:
+        rows = tx.all(
+            f"SELECT DISTINCT thread_id FROM runs AS old WHERE {'thread_id IN :ids' if among else 'created_at <= :cutoff'} "
+            "AND NOT EXISTS (SELECT 1 FROM runs WHERE thread_id = old.thread_id AND (updated_at > :cutoff "
+            "OR NOT (status IN :ended) OR id IN (SELECT run_id FROM chores) "
+            "OR id IN (SELECT parent FROM runs WHERE parent IS NOT NULL))) "
+            "AND NOT EXISTS (SELECT 1 FROM calls WHERE thread_id = old.thread_id AND effect <> 'read' "
+            "AND state IN :unsettled) LIMIT :batch",
+            ids=among,
+            cutoff=tx.now - seconds,
+            ended=ENDED,
+            unsettled=UNSETTLED,
+            batch=BATCH,
+        )
+        return sorted(row["thread_id"] for row in rows)
+
+    if not (threads := old(None)):
+        return 0
+    for thread in threads:
+        tx.lock(f"thread:{thread}")
+    tx.all("SELECT id FROM runs WHERE thread_id IN :ids FOR UPDATE", ids=threads)
+    return delete_threads(tx, old(threads))  # Again, now that no run can join them.
+
+
+def erase(tx: Tx, user: str) -> int:
+    """Delete a batch of a user's threads, whatever their state."""
+    tx.run("DELETE FROM spending WHERE user_id = :user", user=user)
+    rows = tx.all(
+        "SELECT DISTINCT thread_id FROM runs WHERE user_id = :user LIMIT :batch", user=user, batch=BATCH
+    )
+    threads = sorted(row["thread_id"] for row in rows)
+    for thread in threads:
+        tx.lock(f"thread:{thread}")
+    return delete_threads(tx, threads)

@@ -1,0 +1,78 @@
+"""A graph's state as bytes. Lists of messages become references, and the rest goes through a strict serializer."""
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from waypost.errors import Incompatible, InvalidInput
+from waypost.storage.blobs import Shelf, pack, unpack
+
+_blocked: ContextVar[list[str] | None] = ContextVar("waypost_blocked_types", default=None)
+
+
+def _note_blocked(event: SerdeEvent) -> None:
+    if event["kind"] == "msgpack_blocked" and (blocked := _blocked.get()) is not None:
+        blocked.append(f"{event['module']}.{event['name']}")
+
+
+register_serde_event_listener(_note_blocked)
+
+
+class Codec:
+    """Rebuilds only LangGraph's safe types and `types`. Nothing is unpickled.
+
+    A value of any other class is an error. If `lenient`, for readers without the code, it loads as its fields.
+    """
+
+    def __init__(self, types: Iterable[tuple[str, ...] | type] = (), *, lenient: bool = False) -> None:
+        self.types = list(types)
+        self.serde = JsonPlusSerializer(allowed_msgpack_modules=self.types or None)
+        self._lenient = lenient
+
+    def encode(self, value: Any, shelf: Shelf | None = None, **extra: Any) -> bytes:
+        """With a shelf, the lists of messages at the top of a dict go there. `extra` is stored beside."""
+        refs: dict[str, list[str]] = {}
+        if shelf is not None and type(value) is dict:
+            refs = {key: shelf.refs(item) for key, item in value.items() if _is_history(key, item)}
+            value = value | dict.fromkeys(refs)
+        try:
+            kind, data = self.serde.dumps_typed([value, extra])
+        except (TypeError, ValueError) as error:
+            raise InvalidInput(
+                f"The state cannot be stored: {error}. Keep to plain data, messages, dataclasses and Pydantic "
+                "models, and pass clients and files through Runner(deps=)."
+            ) from None
+        return pack([refs, kind, data])
+
+    def decode(
+        self, data: bytes, blobs: Mapping[str, bytes] | None = None, shelf: Shelf | None = None
+    ) -> Any:
+        return self.decode_with_extra(data, blobs or {}, shelf or Shelf())[0]
+
+    def decode_with_extra(self, data: bytes, blobs: Mapping[str, bytes], shelf: Shelf) -> tuple[Any, Any]:
+        refs, kind, inner = unpack(data)
+        blocked: list[str] = []
+        token = _blocked.set(blocked)
+        try:
+            value, extra = self.serde.loads_typed((kind, inner))
+        finally:
+            _blocked.reset(token)
+        if blocked and not self._lenient:
+            raise Incompatible(
+                f"The stored state holds a {blocked[0]}, which the graph's state schema does not name. "
+                "Add the class to the schema or to Workflow(types=[...]), then resume."
+            )
+        for key, names in refs.items():
+            value[key] = [shelf.load(ref, blobs[ref]) for ref in names]
+        return value, extra
+
+
+def _is_history(key: Any, value: Any) -> bool:
+    if not (type(key) is str and type(value) is list and value and isinstance(value[0], BaseMessage)):
+        return False
+    # A user's own subclass has fields that only the serializer can bring back.
+    return all(cls.__module__.startswith("langchain_core.messages.") for cls in set(map(type, value)))

@@ -1,0 +1,83 @@
+"""Between Waypost's tools and LangChain's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.utils.function_calling import convert_to_openai_function
+from pydantic import BaseModel, ValidationError
+
+from waypost.errors import InvalidInput, ToolError
+from waypost.plain import as_text
+from waypost.tools.definition import Tool
+from waypost.tools.schemas import Checked, ModelParameters, Parameters, SchemaParameters
+from waypost.tools.toolbox import wire_name
+
+
+class _AsGiven:
+    """LangChain parses the arguments itself, and a validator that converts them must not run twice over."""
+
+    def __init__(self, parameters: Parameters, original: BaseTool) -> None:
+        self._parameters = parameters
+        self._original = original
+        self.schema = parameters.schema
+
+    def check(self, args: Mapping[str, Any]) -> Checked:
+        checked = self._parameters.check(args)
+        whole = self._original.args_schema
+        # The schema that models see has lost the validators. Injected arguments are not ours to check.
+        if isinstance(whole, type) and issubclass(whole, BaseModel):
+            try:
+                whole.model_validate(args)
+            except ValidationError as error:
+                if problems := [each["msg"] for each in error.errors() if each["type"] != "missing"]:
+                    raise InvalidInput("; ".join(problems)) from None
+        return Checked(checked.values, checked.canonical, dict(args))
+
+
+def from_langchain(original: BaseTool) -> Tool:
+    described = original.tool_call_schema
+    parameters: Parameters
+    if original.args_schema is not None and isinstance(described, type) and issubclass(described, BaseModel):
+        parameters = ModelParameters(described)
+    else:
+        parameters = SchemaParameters(convert_to_openai_function(original)["parameters"], original.name)
+
+    def request(args: dict[str, Any]) -> dict[str, Any]:
+        return {"type": "tool_call", "name": original.name, "args": args, "id": "waypost"}
+
+    def call(**args: Any) -> Any:
+        return _result(original.invoke(request(args)))
+
+    async def acall(**args: Any) -> Any:
+        return _result(await original.ainvoke(request(args)))
+
+    is_async = getattr(original, "coroutine", type(original)._arun is not BaseTool._arun)
+    return Tool(
+        original.name, original.description, acall if is_async else call, _AsGiven(parameters, original)
+    )
+
+
+def _result(reply: Any) -> Any:
+    if not isinstance(reply, ToolMessage):
+        return reply
+    if reply.status == "error":  # The tool's own `handle_tool_error` caught a ToolException.
+        raise ToolError(reply.text)
+    return reply.content
+
+
+def to_langchain(tool: Tool) -> BaseTool:
+    async def call(**args: Any) -> str:
+        try:
+            return as_text(await tool.ainvoke(args))
+        except (ToolError, InvalidInput) as error:
+            raise ToolException(str(error)) from None
+
+    return StructuredTool(
+        name=wire_name(tool.name),
+        description=tool.description,
+        args_schema=tool.parameters.schema,
+        coroutine=call,
+        handle_tool_error=True,
+    )

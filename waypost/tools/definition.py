@@ -1,0 +1,283 @@
+"""`@tool`: a function, what it does to the world, and who must agree first."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
+
+from langchain_core.tools import BaseTool
+
+from waypost.attempts.scope import current
+from waypost.errors import Forbidden, InvalidInput
+from waypost.plain import digest
+from waypost.records import Effect
+from waypost.settings.gateway import valid_rate
+from waypost.tools import schemas
+from waypost.tools.schemas import Parameters, SchemaParameters
+
+if TYPE_CHECKING:
+    from waypost.attempts.attempt import Attempt
+
+inside_tool: ContextVar[bool] = ContextVar("waypost_inside_tool", default=False)
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """What a tool may know about its run. `ctx["name"]` is short for `ctx.context["name"]`.
+
+    `idempotency_key` is the same for every attempt at one call, and differs between calls.
+    """
+
+    user: str | None = None
+    roles: tuple[str, ...] = ()
+    context: Mapping[str, Any] = field(default_factory=dict)
+    deps: Any = field(default=None, repr=False)
+    run_id: str = ""
+    idempotency_key: str = ""
+
+    @classmethod
+    def of(cls, attempt: "Attempt", key: str = "") -> "ToolContext":
+        idempotency_key = key and digest(attempt.run_id, key)
+        return cls(
+            attempt.user,
+            attempt.roles,
+            attempt.context,
+            attempt.services.deps,
+            attempt.run_id,
+            idempotency_key,
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        return self.context[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.context.get(name, default)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` found. It may also return True (happened), False (did not) or None (unknown)."""
+
+    state: Literal["happened", "did_not_happen", "unknown"]
+    result: Any = None
+
+    @classmethod
+    def happened(cls, result: Any = None) -> "Verdict":
+        return cls("happened", result)
+
+    @classmethod
+    def did_not_happen(cls) -> "Verdict":
+        return cls("did_not_happen")
+
+    @classmethod
+    def unknown(cls, why: str | None = None) -> "Verdict":
+        return cls("unknown", why)
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `tool`, beside `name`, `description` and `schema`."""
+
+    effect: Effect
+    approval: bool | Callable[..., Any]
+    expires: float | None
+    timeout: float
+    verify: Callable[..., Any] | None
+    repeatable: bool
+    retries: int
+    roles: Iterable[str]
+    rate: str | None
+    concurrency: int | None
+    cache: float | None
+    fallback: Callable[..., Any] | Literal["stale"] | None
+    remember: Iterable[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tool:
+    """A function that runs behind the gate and the ledger. Make one with `tool`."""
+
+    name: str
+    description: str
+    function: Callable[..., Any]
+    parameters: Parameters
+    context_names: tuple[str, ...] = ()
+    effect: Effect = "write"
+    approval: bool | Callable[..., Any] = False
+    expires: float | None = None
+    timeout: float = 30
+    verify: Callable[..., Any] | None = None
+    repeatable: bool = False
+    retries: int = 2
+    roles: Iterable[str] = ()
+    rate: str | None = None
+    concurrency: int | None = None
+    cache: float | None = None
+    fallback: Callable[..., Any] | Literal["stale"] | None = None
+    remember: Iterable[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("roles", "remember"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value or ()))
+        if problem := self._problem():
+            raise InvalidInput(f"Tool {self.name}: {problem}.")
+
+    def _problem(self) -> str | None:
+        if self.effect not in get_args(Effect):
+            return f'effect={self.effect!r} is not known. Use "read", "idempotent" or "write"'
+        if not (isinstance(self.approval, bool) or callable(self.approval)):
+            return f"approval={self.approval!r} is neither a bool nor a function of the arguments"
+        for name in ("timeout", "expires", "cache", "concurrency"):
+            value = getattr(self, name)
+            if (value is not None or name == "timeout") and not (
+                isinstance(value, int | float) and value > 0
+            ):
+                return f"{name}={value!r} must be a number above 0"
+        if not (isinstance(self.retries, int) and self.retries >= 0):
+            return f"retries={self.retries!r} must be a whole number, 0 or more"
+        if self.effect != "read" and (self.cache or self.fallback):
+            return 'cache= and fallback= are for tools with effect="read": a write must really run'
+        if not (self.fallback in (None, "stale") or callable(self.fallback)):
+            return f'fallback={self.fallback!r} is neither a function nor "stale"'
+        if not (self.verify is None or callable(self.verify)):
+            return "verify= must be a function of the arguments and the ToolContext"
+        try:
+            self.rate and valid_rate(self.rate)
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r}, effect={self.effect!r})"
+
+    @cached_property
+    def signature(self) -> str:
+        """Changes when a stored call could mean something else. Rewording a description does not change it."""
+        return digest(schemas.without(self.parameters.schema, "description"), size=6)
+
+    def allows(self, roles: Iterable[str]) -> bool:
+        return not self.roles or not set(self.roles).isdisjoint(roles)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """In a workflow's node this is `invoke` or `ainvoke`. Outside a run it is the plain function."""
+        if inside_tool.get() and self.approval:
+            raise Forbidden(
+                f"{self.name} needs approval, so another tool cannot call it. Give it to the agent."
+            )
+        if current.get() is None:
+            return self.function(*args, **kwargs)
+        named = dict(zip(self.parameters.schema["properties"], args, strict=False)) | kwargs
+        if len(named) < len(args) + len(kwargs):
+            raise InvalidInput(f"{self.name} was given too many arguments, or one of them twice.")
+        awaited = _on_event_loop() and inspect.iscoroutinefunction(self.function)
+        return self.ainvoke(named) if awaited else self.invoke(named)
+
+    def ainvoke(self, args: Mapping[str, Any] | None = None) -> Awaitable[Any]:
+        """Call from an async node of a workflow, through the gate and the ledger. The result is plain data."""
+        from waypost.tools.from_nodes import call_tool
+
+        return call_tool(self, args or {})
+
+    def invoke(self, args: Mapping[str, Any] | None = None) -> Any:
+        """Call from a sync node of a workflow."""
+        from waypost.tools.from_nodes import blocking
+
+        return blocking(f"{self.name}.ainvoke({{...}})", lambda: self.ainvoke(args))
+
+    def as_langchain(self) -> BaseTool:
+        """For `create_agent` or a `ToolNode` inside a workflow. The gate and the ledger still apply."""
+        from waypost.tools.adapters import to_langchain
+
+        return to_langchain(self)
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+ToolLike = Tool | BaseTool | Callable[..., Any]
+
+
+@overload
+def tool(
+    fn: ToolLike,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Tool: ...
+
+
+@overload
+def tool(
+    fn: None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Callable[[ToolLike], Tool]: ...
+
+
+def tool(
+    fn: ToolLike | None = None,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Tool | Callable[[ToolLike], Tool]:
+    """Make a tool of a sync or async function, or of a LangChain tool.
+
+    effect: "read", "idempotent" (safe to repeat with the same `idempotency_key`) or "write", the default.
+    approval: True, or a predicate on the validated arguments and, if it takes one, the `ToolContext`.
+    expires: the seconds that an approval request stays open.
+    timeout: the seconds to wait for one attempt; 30 by default.
+    verify: `verify(args, ctx)` finds out whether a write happened, after a crash, time-out or exception.
+    repeatable: the same write may run again in a run without approval.
+    retries: further tries for a read or an idempotent call; 2 by default.
+    roles: the run needs one of these.
+    rate, concurrency: limits such as "10/minute" and 4, over all runs.
+    cache: the seconds for which a read's result is used again, for the same user and context.
+    fallback: when a read fails, a function with the same parameters, or "stale" for the last good result.
+    remember: the fields of the result that an agent with memory keeps.
+    """
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise InvalidInput(
+            f"tool() has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}."
+        )
+    if fn is None:
+        return lambda later: tool(later, name=name, description=description, schema=schema, **options)
+    if isinstance(fn, BaseTool):
+        from waypost.tools.adapters import from_langchain
+
+        fn = from_langchain(fn)
+    if isinstance(fn, Tool):
+        parameters = fn.parameters if schema is None else SchemaParameters(schema, fn.name)
+        return replace(
+            fn,
+            name=name or fn.name,
+            description=description or fn.description,
+            parameters=parameters,
+            **options,
+        )
+    if not callable(fn):
+        raise InvalidInput(f"{fn!r} cannot be a tool. Give a function, or for a name use tool(name=...).")
+    name = name or getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    if name == "<lambda>":
+        raise InvalidInput("A lambda has no name for the model to call. Use tool(fn, name=...).")
+    if schema is None:
+        parameters, hidden = schemas.from_function(fn, name, ToolContext)
+    else:
+        parameters = SchemaParameters(schema, name)
+        hidden = schemas.hidden_in(schemas.signature_of(fn, name), ToolContext)
+    description = description or inspect.getdoc(getattr(fn, "func", fn)) or ""
+    return Tool(name, description, fn, parameters, tuple(hidden), **options)

@@ -1,0 +1,65 @@
+"""Calling a tool from a node of a user's own graph."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from langgraph.errors import GraphBubbleUp
+
+from waypost.attempts.places import Task, next_call
+from waypost.attempts.scope import Scope, current_scope
+from waypost.errors import Forbidden, InvalidInput, Rejected, ToolError
+from waypost.plain import plain
+from waypost.tools.definition import Tool
+from waypost.tools.execution import perform, propose
+from waypost.tools.gate import Held
+
+T = TypeVar("T")
+
+
+def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
+    # The key is taken now, not when the call is awaited, so that `gather` numbers calls as they are written.
+    scope, _, task, key = next_call(f"Calling {tool.name}")
+    return minding(task, _call(scope, tool, plain(args), key))
+
+
+async def minding(task: Task, work: Awaitable[T]) -> T:
+    """Note a pause on its way out, so that a node which swallows it is caught."""
+    try:
+        return await work
+    except GraphBubbleUp:
+        task.parked = True
+        raise
+
+
+async def _call(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> Any:
+    if not tool.allows(scope.attempt.roles):
+        raise Forbidden(
+            f"{tool.name} needs one of the roles {', '.join(tool.roles)}. Start the run with roles=."
+        )
+    try:
+        call = await propose(scope, tool, args, key)
+    except InvalidInput as error:
+        raise InvalidInput(f"The arguments do not fit {tool.name}: {error}.") from None
+    while isinstance(outcome := await perform(scope, call), Held):
+        await scope.wait([outcome.request_id])
+    if outcome.state == "done":
+        return outcome.result
+    raise (Rejected if outcome.state in ("rejected", "expired") else ToolError)(
+        f"{tool.name}: {outcome.result}"
+    )
+
+
+def blocking(instead: str, begin: Callable[[], Awaitable[T]]) -> T:
+    """From a sync node, which LangGraph runs in a thread, wait for work on the run's event loop."""
+    loop = current_scope(instead).attempt.loop
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        work = begin()
+
+        async def wait() -> T:
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(wait(), loop).result()
+    raise InvalidInput(f"A blocking call in an async node would stall the run. Use `await {instead}`.")

@@ -1,0 +1,114 @@
+"""One attempt at a tool's function, and what its ending says about the world."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from langchain_core.tools import ToolException
+from langgraph.errors import GraphInterrupt
+
+from waypost.attempts.attempt import Attempt
+from waypost.attempts.scope import current
+from waypost.attempts.threads import is_async
+from waypost.errors import InvalidInput, ToolError, describe
+from waypost.plain import as_text, plain, shorten
+from waypost.telemetry.masking import mask_secrets
+from waypost.telemetry.tracing import span
+from waypost.tools.definition import Tool, ToolContext, inside_tool
+from waypost.tools.schemas import Checked
+
+MAX_RESULT_CHARS = 5_000_000
+_PASSING_STATUS = (408, 425, 429, 500, 502, 503, 504)
+_PASSING_NAMES = {"TransportError", "ClientConnectionError", "ConnectionError", "Timeout", "TimeoutError"}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The function returned, `refused` (nothing happened), or `broke` (who knows). `value` is plain data."""
+
+    how: Literal["returned", "refused", "broke"]
+    value: Any
+    seconds: float
+    note: str | None = None
+    is_passing: bool = False
+
+
+async def invoke(attempt: Attempt, tool: Tool, checked: Checked, key: str, function: Any = None) -> Ending:
+    """Call the tool, or `function` in its place. Run this in a task of its own: it changes the context."""
+    current.set(None)
+    inside_tool.set(True)
+    services, context = attempt.services, ToolContext.of(attempt, key)
+    function = function or tool.function
+    takes = tool.context_names if function is tool.function else _context_names(function, tool)
+    values = checked.values if checked.raw is None else checked.raw
+    bound = partial(function, **(values | dict.fromkeys(takes, context)))
+    proceed = partial(services.threads.call, bound, is_async=is_async(function), patience=tool.timeout)
+    began = time.monotonic()
+
+    def ending(how: Any, value: Any, note: str | None = None, is_passing: bool = False) -> Ending:
+        return Ending(how, value, round(time.monotonic() - began, 4), note, is_passing)
+
+    try:
+        async with span(attempt.traced, "tool", tool.name, checked.values) as traced:
+            intercept = services.intercept
+            result = traced.output = await (
+                intercept(tool, checked.values, context, proceed) if intercept else proceed()
+            )
+    except (ToolError, ToolException) as error:
+        return ending("refused", _safe(str(error) or "The tool refused the call."))
+    except GraphInterrupt:
+        return ending("broke", "It called interrupt(), which a tool cannot do. Use tool(approval=...).")
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return ending("broke", "CancelledError")
+    except (Exception, SystemExit) as error:
+        return ending("broke", _safe(describe(error)), is_passing=_is_passing(error))
+    try:
+        value = plain(result)
+    except (InvalidInput, RecursionError) as error:
+        problem = f"its result is lost. {error}"
+        if tool.effect == "read":
+            return ending("refused", f"The call ran, but {problem}")
+        return ending("returned", f"The call succeeded, but {problem}")
+    if isinstance(value, str | list | dict) and len(text := as_text(value)) > MAX_RESULT_CHARS:
+        note = f"Only the first {MAX_RESULT_CHARS:,} of its {len(text):,} characters were kept."
+        return ending("returned", text[:MAX_RESULT_CHARS], note)
+    return ending("returned", value)
+
+
+async def consult(attempt: Attempt, function: Callable[..., Any], timeout: float, *args: Any) -> Any:
+    """Call a predicate, a guard or `verify` with as many of `args` as it takes."""
+    parameters = inspect.signature(function).parameters.values()
+    if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        args = args[
+            : sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
+        ]
+    token = current.set(None)
+    try:
+        async with asyncio.timeout(timeout):
+            call = partial(function, *args)
+            return await attempt.services.threads.call(call, is_async=is_async(function), patience=timeout)
+    finally:
+        current.reset(token)
+
+
+def _context_names(function: Callable[..., Any], tool: Tool) -> list[str]:
+    return [name for name in tool.context_names if name in inspect.signature(function).parameters]
+
+
+def _safe(text: str) -> str:
+    """An exception's text often quotes a URL or a header, and this is stored."""
+    return mask_secrets(shorten(plain(text), 2000))
+
+
+def _is_passing(error: BaseException) -> bool:
+    """Known by name, so that no HTTP client has to be imported to recognise its errors."""
+    status = getattr(error, "status_code", None) or getattr(
+        getattr(error, "response", None), "status_code", None
+    )
+    return status in _PASSING_STATUS or any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)

@@ -1,0 +1,95 @@
+"""Making a read: it is safe to try again, to cache, and to answer from elsewhere."""
+
+import asyncio
+import random
+import time
+from dataclasses import replace
+
+from waypost.attempts.scope import Scope
+from waypost.plain import digest, dumps, loads
+from waypost.records import moment
+from waypost.tools.definition import Tool
+from waypost.tools.invoking import Ending, invoke
+from waypost.tools.schemas import Checked
+
+STALE_SECONDS = 86_400
+
+
+def backoff(scope: Scope, tries: int) -> float:
+    return float(
+        min(scope.attempt.services.settings.gateway.backoff * 2 ** (tries - 1), 10) * random.uniform(0.5, 1)
+    )
+
+
+async def breaker_wait(scope: Scope, tool: Tool) -> float:
+    services = scope.attempt.services
+    return await services.controls.breaker_wait(f"tool:{tool.name}", services.settings.gateway.tool_breaker)
+
+
+async def breaker_record(scope: Scope, tool: Tool, ending: Ending) -> None:
+    services = scope.attempt.services
+    policy = services.settings.gateway.tool_breaker
+    ok = ending.how != "broke"
+    if change := await services.controls.breaker_record(
+        f"tool:{tool.name}", policy, ok=ok, seconds=ending.seconds
+    ):
+        scope.emit("breaker", name=f"tool:{tool.name}", state=change)
+
+
+async def read(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
+    attempt = scope.attempt
+    controls = attempt.services.controls
+    keep = max(tool.cache or 0, STALE_SECONDS if tool.fallback == "stale" else 0)
+    kept = name = None
+    if keep:
+        # Two agents may each have a tool of one name.
+        code = [getattr(tool.function, part, "") for part in ("__module__", "__qualname__")]
+        who = [attempt.user, attempt.roles, attempt.context]
+        name = f"read:{digest(tool.name, tool.signature, code, checked.canonical, who)}"
+        kept = loads(await controls.cache_get(name))
+    if kept and tool.cache and time.time() - kept["at"] < tool.cache:
+        scope.emit("cache_hit", tool=tool.name)
+        return Ending("returned", kept["value"], 0.0)
+
+    ending = await _with_retries(scope, tool, checked, key)
+    if ending.how == "returned" and name:
+        await controls.cache_put(
+            name, dumps({"at": time.time(), "value": ending.value}).encode(), keep, attempt.user
+        )
+    if ending.how != "broke":
+        return ending
+    if tool.fallback == "stale" and kept:
+        scope.emit("fallback", tool=tool.name, to="stale")
+        note = f"This result is stale, from {moment(kept['at']):%Y-%m-%d %H:%M} UTC: the tool is failing now."
+        return Ending("returned", kept["value"], ending.seconds, note)
+    if callable(tool.fallback):
+        scope.emit("fallback", tool=tool.name, to="function")
+        other = await _once(scope, tool, checked, key, tool.fallback)
+        if other.how == "returned":
+            return replace(other, note="This result is from a fallback: the tool is failing now.")
+    return ending
+
+
+async def _with_retries(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
+    tries = 0
+    while not (wait := await breaker_wait(scope, tool)):
+        ending = await _once(scope, tool, checked, key)
+        await breaker_record(scope, tool, ending)
+        tries += 1
+        if not ending.is_passing or tries > tool.retries or scope.attempt.meter.seconds_left <= 0:
+            return ending
+        scope.emit("retry", tool=tool.name, error=ending.value)
+        await scope.attempt.sleep(backoff(scope, tries))
+    return Ending("broke", f"{tool.name} keeps failing, so it is not being called for {wait:.0f} s.", 0.0)
+
+
+async def _once(scope: Scope, tool: Tool, checked: Checked, key: str, function: object = None) -> Ending:
+    # Not wait_for: that would wait for a tool that ignores its cancellation.
+    task = asyncio.create_task(invoke(scope.attempt, tool, checked, key, function))
+    try:
+        await asyncio.wait([task], timeout=tool.timeout)
+        if task.done():
+            return task.result()
+        return Ending("broke", f"It timed out after {tool.timeout:g} s.", tool.timeout, is_passing=True)
+    finally:
+        task.cancel()

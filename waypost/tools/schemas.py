@@ -1,0 +1,258 @@
+"""A tool's parameters: their JSON Schema, and the check that every call passes first."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
+from waypost.errors import InvalidInput
+from waypost.plain import dumps, plain, shorten
+
+MAX_PROBLEMS = 5
+_PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": "array"}
+_NESTED = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf")
+_BY_NAME = ("properties", "$defs", "definitions")
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Arguments that fit. `canonical` is the same however they were spelled.
+
+    `values` go to predicates, to `verify` and, unless it parses them itself from `raw`, to the function.
+    """
+
+    values: dict[str, Any]
+    canonical: Any
+    raw: dict[str, Any] | None = None
+
+
+class Parameters(Protocol):
+    schema: dict[str, Any]
+
+    def check(self, args: Mapping[str, Any]) -> Checked:
+        """Raise `InvalidInput`, in words that a model or a person can act on, if the arguments do not fit."""
+
+
+class ModelParameters:
+    """Parameters that a Pydantic model describes. `names` maps its fields to the function's parameters."""
+
+    def __init__(self, model: type[BaseModel], names: Mapping[str, str] | None = None) -> None:
+        self._model = model
+        self._names = names or {name: name for name in model.model_fields}
+        self.schema = without(model.model_json_schema(), "title")
+        self.schema.pop("description", None)
+
+    def parse(self, args: Any, *, strict_fields: bool = True) -> BaseModel:
+        # As JSON, which is what a model sends: a strict field then takes a date written as text.
+        try:
+            return self._model.model_validate_json(dumps(args), extra=self._extra if strict_fields else None)
+        except ValidationError as error:
+            raise InvalidInput(_listed([_pydantic_problem(each) for each in error.errors()])) from None
+        except Exception as error:  # A validator of the user's that raised something else.
+            raise InvalidInput(f"{type(error).__name__}: {error}") from None
+
+    def check(self, args: Mapping[str, Any]) -> Checked:
+        _refuse_booleans_as_numbers(args, self.schema)
+        parsed = self.parse(args)
+        values = {name: getattr(parsed, field) for field, name in self._names.items()}
+        canonical = parsed.model_dump(
+            mode="json", by_alias=True, exclude_unset=True, exclude_defaults=True, warnings=False
+        )
+        return Checked(values | (parsed.model_extra or {}), _canonical(canonical))
+
+    @property
+    def _extra(self) -> Any:
+        return None if self._model.model_config.get("extra") == "allow" else "forbid"
+
+
+class SchemaParameters:
+    """Parameters that a JSON Schema describes. An object that lists its fields takes no others."""
+
+    def __init__(self, schema: Mapping[str, Any], owner: str) -> None:
+        self.schema = {"type": "object", "properties": {}} | _rewrite(plain(schema), _standard)
+        self._validator = _validator(_rewrite(self.schema if schema else {}, _closed), owner)
+
+    def check(self, args: Mapping[str, Any]) -> Checked:
+        _raise_problems(self._validator, args)
+        listed = self.schema["properties"]
+        defaults = {k: v["default"] for k, v in listed.items() if isinstance(v, dict) and "default" in v}
+        given = {key: value for key, value in args.items() if key not in defaults or value != defaults[key]}
+        return Checked(dict(args), _canonical(given))
+
+
+def check_against(schema: Mapping[str, Any], value: Any) -> None:
+    """Check a person's value against the schema that was stored with the request."""
+    _raise_problems(_validator(_rewrite(schema, _closed), "the request"), value)
+
+
+def from_function(
+    function: Callable[..., Any], owner: str, injected: type
+) -> tuple[ModelParameters, list[str]]:
+    """A function's parameters, and the names of those annotated `injected`, which models do not see."""
+    fields: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    signature = signature_of(function, owner)
+    hidden = hidden_in(signature, injected)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise InvalidInput(
+                f"Tool {owner} takes {parameter}, which a model cannot fill. Name each parameter, "
+                "or take **kwargs and pass a JSON Schema as tool(schema=)."
+            )
+        if name not in hidden:
+            # Fields get neutral names, since a parameter may be called `json`, `copy` or `_id`.
+            names[field := f"f{len(names)}"] = name
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            default = ... if parameter.default is parameter.empty else parameter.default
+            if isinstance(default, FieldInfo):
+                fields[field] = typing.Annotated[annotation, default, Field(alias=name)]
+            else:
+                fields[field] = (typing.Annotated[annotation, Field(alias=name)], default)
+    try:
+        model = create_model("Arguments", __config__=ConfigDict(allow_inf_nan=False), **fields)
+        return ModelParameters(model, names), hidden
+    except PydanticUserError as error:
+        raise InvalidInput(
+            f"Tool {owner} has a parameter that a model cannot fill ({error.message.splitlines()[0]}). "
+            "Use plain types or Pydantic models, and reach clients through ToolContext.deps."
+        ) from None
+
+
+def signature_of(function: Callable[..., Any], owner: str) -> inspect.Signature:
+    signature = inspect.signature(function)
+    scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+    try:
+        hints = typing.get_type_hints(
+            type("_", (), {"__annotations__": {n: p.annotation for n, p in signature.parameters.items()}}),
+            scope,
+            include_extras=True,
+        )
+    except NameError as error:
+        raise InvalidInput(
+            f"Tool {owner} has an annotation that cannot be resolved ({error}). Define the type at module level."
+        ) from None
+    return signature.replace(
+        parameters=[p.replace(annotation=hints[n]) for n, p in signature.parameters.items()]
+    )
+
+
+def hidden_in(signature: inspect.Signature, injected: type) -> list[str]:
+    def is_injected(annotation: Any) -> bool:
+        return annotation is injected or injected in typing.get_args(annotation)
+
+    return [name for name, parameter in signature.parameters.items() if is_injected(parameter.annotation)]
+
+
+def without(schema: Mapping[str, Any], *keywords: str) -> dict[str, Any]:
+    return _rewrite(schema, lambda part: {key: value for key, value in part.items() if key not in keywords})
+
+
+def difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """How a tool's parameters changed, in words."""
+    old, new = (without(schema, "description") for schema in (before, after))
+    was, now = old.get("properties", {}), new.get("properties", {})
+    required = set(old.get("required", ())) ^ set(new.get("required", ()))
+    changes = [f"{name} was removed" for name in was if name not in now]
+    changes += [f"{name} was added" for name in now if name not in was]
+    changes += [
+        f"{name} changed" for name in was if name in now and (was[name] != now[name] or name in required)
+    ]
+    return ", ".join(changes) or "a nested type changed"
+
+
+def _rewrite(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Apply `change` to a schema and to each schema inside it. A field's name is never taken for a keyword."""
+    if isinstance(schema, list):
+        return [_rewrite(part, change) for part in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    result = change(dict(schema))
+    for key, value in result.items():
+        if key in _NESTED:
+            result[key] = _rewrite(value, change)
+        elif key in _BY_NAME and isinstance(value, Mapping):
+            result[key] = {name: _rewrite(part, change) for name, part in value.items()}
+    return result
+
+
+def _standard(part: dict[str, Any]) -> dict[str, Any]:
+    """Schemas written by hand often use Python's names for types."""
+    if part.get("type") == "any":
+        del part["type"]
+    elif isinstance(part.get("type"), str):
+        part["type"] = _PYTHON_TYPES.get(part["type"], part["type"])
+    return part
+
+
+def _closed(part: dict[str, Any]) -> dict[str, Any]:
+    is_whole = "type" in part and not part.keys() & {"allOf", "anyOf", "oneOf", "$ref", "if"}
+    if is_whole and part.get("properties"):
+        part.setdefault("additionalProperties", False)
+    return part
+
+
+def _validator(schema: dict[str, Any], owner: str) -> Any:
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+
+    kind = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        where = ".".join(map(str, error.absolute_path))
+        raise InvalidInput(f"The schema of {owner} is not JSON Schema at {where}: {error.message}.") from None
+    return kind(schema, registry=Registry())  # An empty registry: a `$ref` never causes a download.
+
+
+def _raise_problems(validator: Any, value: Any) -> None:
+    from referencing.exceptions import Unresolvable
+
+    try:
+        problems = [_problem(error.absolute_path, error.message) for error in validator.iter_errors(value)]
+    except Unresolvable as error:
+        problems = [f"the schema refers to {error.ref}, which it does not hold"]
+    if problems:
+        raise InvalidInput(_listed(problems))
+
+
+def _refuse_booleans_as_numbers(args: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
+    """Pydantic would pay 1 for `amount: true`."""
+    for name, value in args.items():
+        if isinstance(value, bool) and schema["properties"].get(name, {}).get("type") in (
+            "number",
+            "integer",
+        ):
+            raise InvalidInput(f"{name}: Input should be a number, not {dumps(value)}")
+
+
+def _pydantic_problem(error: Any) -> str:
+    if error["type"] == "extra_forbidden":
+        return _problem(error["loc"], "there is no such field")
+    got = "" if error["type"] == "missing" else f" (got {shorten(repr(error['input']), 60)})"
+    return _problem(error["loc"], error["msg"] + got)
+
+
+def _problem(path: Any, message: str) -> str:
+    where = ".".join(map(str, path))
+    return shorten(f"{where}: {message}" if where else message, 300)
+
+
+def _listed(problems: list[str]) -> str:
+    more = len(problems) - MAX_PROBLEMS
+    return "; ".join(problems[:MAX_PROBLEMS]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _canonical(value: Any) -> Any:
+    """10 and 10.0 are the same payment."""
+    match value:
+        case dict():
+            return {key: _canonical(item) for key, item in value.items()}
+        case list():
+            return [_canonical(item) for item in value]
+        case float() if value.is_integer():
+            return plain(int(value))
+    return plain(value)

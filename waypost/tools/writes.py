@@ -1,0 +1,159 @@
+"""Making a write, and finding out what became of one. A write is never cancelled: its result is the truth."""
+
+import asyncio
+from contextlib import suppress
+
+from waypost.attempts.scope import Scope
+from waypost.errors import InvalidInput, NotFound, StorageError, describe
+from waypost.plain import dumps, loads, plain, shorten
+from waypost.storage import ledger, requests
+from waypost.storage.database import Row
+from waypost.storage.journal import LeaseLost
+from waypost.storage.runs import RunTx
+from waypost.telemetry.masking import mask_secrets
+from waypost.tools import gate
+from waypost.tools.definition import ToolContext, Verdict
+from waypost.tools.gate import Begun, Call, Outcome
+from waypost.tools.invoking import Ending, consult, invoke
+from waypost.tools.reads import breaker_record
+
+STILL_RUNNING = "The call may still be running; if it ends, its own result settles this."
+HAS_ENDED = "The call is no longer running."
+
+
+async def write(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
+    """Make one attempt and store how it ended. None means that this left its outcome in doubt."""
+    attempt, tool = scope.attempt, call.tool
+    services = attempt.services
+    task = asyncio.create_task(invoke(attempt, tool, begun.checked, call.key))
+    services.calls[task] = (attempt.run_id, call.key)
+    await asyncio.wait([task], timeout=tool.timeout)
+    if task.done():
+        try:
+            outcome = await store(scope, call, begun, task.result())
+        finally:
+            del services.calls[task]
+        await breaker_record(scope, tool, task.result())
+        return outcome
+
+    async def report_late() -> None:
+        try:
+            await _report_unfenced(scope, call, begun, await task)
+        finally:
+            del services.calls[task]
+
+    services.spawn(report_late())
+    late = Ending("broke", f"It timed out after {tool.timeout:g} s.", tool.timeout)
+    await breaker_record(scope, tool, late)
+
+    def note_time_out(run: RunTx) -> None:
+        if ledger.get(run, call.key)["state"] == "started":
+            ledger.update(run, call.key, result=dumps(late.value))
+
+    attempt.journal.stage(note_time_out)
+    return None
+
+
+async def store(scope: Scope, call: Call, begun: Begun, ending: Ending) -> Outcome | None:
+    journal = scope.attempt.journal
+    try:
+        return await journal.commit(lambda run: _report(run, call, begun, ending), "outcome")
+    except LeaseLost:
+        await _report_unfenced(scope, call, begun, ending)
+        raise
+    except StorageError:
+        journal.stage(lambda run: _report(run, call, begun, ending))  # If any later commit works, it is kept.
+        raise
+
+
+async def _report_unfenced(scope: Scope, call: Call, begun: Begun, ending: Ending) -> None:
+    """The one thing that anyone who began a call may do, owner or not."""
+    store = scope.attempt.services.store
+    with suppress(NotFound):  # The run was erased.
+        await store.change(
+            scope.attempt.run_id, lambda run: _report(run, call, begun, ending, late=True), "late"
+        )
+
+
+def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = False) -> Outcome | None:
+    row = ledger.get(run, call.key)
+    is_latest = row["attempt"] == begun.attempt and row["state"] in (*ledger.UNSETTLED, "abandoned")
+    how = {"note": ending.note, "seconds": ending.seconds} | ({"late": True} if late else {})
+    if row["state"] == "done":
+        return gate.outcome_of(row)
+    if ending.how == "returned":
+        return Outcome("done", ending.value, ledger.finish(run, row, "done", ending.value, **how))
+    if not is_latest:
+        return None
+    if ending.how == "refused" or call.tool.effect == "read":
+        return Outcome("failed", ending.value, ledger.finish(run, row, "failed", ending.value, **how))
+    cause = f"It raised {ending.value.rstrip('.')}."
+    if row["state"] == "started":
+        ledger.update(run, call.key, ended=1, result=dumps(cause))
+    elif (request := requests.standing(run, call.key, "unknown_outcome")) and request.state == "open":
+        requests.reword(run, request, request.reason.replace(STILL_RUNNING, f"{cause} {HAS_ENDED}"))
+    run.emit("tool_error", call.worker, key=call.key, tool=call.tool.name, error=ending.value)
+    return None
+
+
+async def investigate(scope: Scope, call: Call, row: Row) -> None:
+    """Settle a write that began and has no outcome: by `verify` if it can, else by asking a person."""
+    attempt, tool = scope.attempt, call.tool
+    services = attempt.services
+    # Before asking: "it did not happen" proves nothing about a call that ended only afterwards.
+    ended = (attempt.run_id, call.key) not in services.calls.values() and (
+        bool(row["ended"]) or row["owner"] == services.owner.id or services.owner.is_gone(row["owner"])
+    )
+    verdict = await _verify(scope, call, row) if tool.verify else None
+
+    def settle(run: RunTx) -> None:
+        now = ledger.get(run, call.key)
+        if now["state"] != "started":  # Its own result came first.
+            return
+        cause = loads(now["result"]) or "The process stopped while it ran."
+        if verdict:
+            run.emit("verified", call.worker, key=call.key, tool=tool.name, found=verdict.state)
+        if verdict and verdict.state == "happened":
+            ledger.finish(run, now, "done", verdict.result, verified=True)
+        elif verdict and verdict.state == "did_not_happen" and ended:
+            if now["tries"] > tool.retries:
+                ledger.finish(run, now, "failed", f"{cause} A check found that it did not happen.")
+            else:
+                ledger.update(run, call.key, state="ready")
+        else:
+            state = HAS_ENDED if ended or now["ended"] else STILL_RUNNING
+            gate.doubt(
+                run, tool, now, f"The outcome of {tool.name} is unknown. {cause}{_finding(verdict)} {state}"
+            )
+
+    await attempt.journal.commit(settle, "verdict")
+
+
+def _finding(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return ""
+    if verdict.state == "did_not_happen":
+        return " verify found no trace of it so far."
+    return f" verify could not tell ({verdict.result})." if verdict.result else " verify could not tell."
+
+
+async def _verify(scope: Scope, call: Call, row: Row) -> Verdict:
+    tool = call.tool
+    assert tool.verify is not None
+    try:
+        values = tool.parameters.check(loads(row["args"])).values
+        context = ToolContext.of(scope.attempt, call.key)
+        found = await consult(scope.attempt, tool.verify, max(tool.timeout, 30), values, context)
+    except Exception as error:
+        return Verdict.unknown(mask_secrets(shorten(plain(describe(error)), 300)))
+    if isinstance(found, bool):
+        found = Verdict.happened() if found else Verdict.did_not_happen()
+    if not isinstance(found, Verdict):
+        # Guessing from "not found" or an empty list could pay twice, or report a payment never made.
+        return Verdict.unknown(
+            None if found is None else f"it returned a {type(found).__name__}, not a Verdict"
+        )
+    try:
+        return Verdict(found.state, plain(found.result))
+    except InvalidInput as error:
+        return Verdict(found.state, str(error))
