@@ -16,9 +16,9 @@ from waypost.telemetry.pseudonyms import pseudonym
 
 MODEL, TOOL, RUN = STREAMS = [logging.getLogger(f"waypost.{name}") for name in ("model", "tool", "run")]
 
-_WARNINGS = {"failed", "retry", "fallback", "breaker", "tool_error", "budget_warning"}
-_DETAILS = {"node", "trace"}
-_OF_THE_RUN = {"request", "decision", "task_started", "task_finished"}
+_WARNINGS = {"failed", "retry", "fallback", "breaker", "tool_error", "task_error", "budget_warning"}
+_DETAILS = {"node", "trace", "message", "recalled", "tools_offered"}
+_OF_THE_RUN = ("request", "decision", "forked", "task_")
 _BARE = re.compile(r"[\w.:/@#\[\]-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -78,7 +78,7 @@ def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> No
 
 
 def _stream_of(event: Event) -> logging.Logger:
-    if event.type in _OF_THE_RUN:
+    if event.type.startswith(_OF_THE_RUN):
         return RUN
     if "tool" in event.data or (event.type == "breaker" and "model" not in event.data):
         return TOOL

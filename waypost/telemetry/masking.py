@@ -51,7 +51,8 @@ def mask_data(value: Any) -> Any:
         elif isinstance(item, Mapping):
             inside[id(item)] = item
             todo.append((None, id(item), None, ""))
-            masked = parent[place] = {}
+            masked: dict[Any, Any] = {}
+            parent[place] = masked
             for key, inner in item.items():
                 name = _mask_scalar(key if isinstance(key, int) else str(key), "", known)
                 if name in masked:

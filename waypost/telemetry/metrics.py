@@ -103,12 +103,13 @@ def _setback(run: Any, event: Event) -> None:
         if event.type != "fallback":
             _series(ERRORS, "tool", "retried" if event.type == "retry" else "raised").inc()
     elif kind != "thinking":  # That retry only takes back streamed text.
-        _series(ERRORS, "model" if "model" in event.data else "task", kind or "error").inc()
+        _series(ERRORS, "model", kind or "error").inc()
 
 
 _COUNTERS: dict[str, Callable[[Any, Event], None]] = {
     **dict.fromkeys(("queued", "running", "waiting", "paused", *ENDED), _status),
     **dict.fromkeys(("retry", "fallback", "tool_error"), _setback),
+    "task_error": lambda run, event: _series(ERRORS, "worker", "raised").inc(),
     "model": _model,
     "tool_finished": _tool,
     "cache_hit": lambda run, event: _series(CACHE_HITS, "tool" if "tool" in event.data else "model").inc(),

@@ -62,6 +62,9 @@ class Outbox(Generic[T]):
             thread.join(seconds)
             if thread.is_alive():
                 self._gave_up_at = time.monotonic()
+                logger.warning(
+                    "%s were not all sent in time. If the process ends now, they are lost.", self._what
+                )
 
     def _work(self) -> None:
         # A span that starts and ends within this time is sent once, not twice.
@@ -88,11 +91,13 @@ class Outbox(Generic[T]):
         return batch
 
 
-@atexit.register
 def flush(seconds: float = 3.0) -> None:
     """Send what is waiting, and return within `seconds` whether or not it went."""
-    deadline = time.monotonic() + 0.9 * seconds
+    deadline = time.monotonic() + 0.8 * seconds
     with _listing:
         outboxes = list(_outboxes)
     for outbox in outboxes:
         outbox.wait(max(deadline - time.monotonic(), 0))
+
+
+atexit.register(flush)

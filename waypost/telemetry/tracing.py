@@ -181,7 +181,8 @@ class Span:
         )
         children.parent_run_id = self._run.id
         self._undo = ExitStack()
-        self._undo.enter_context(tracing_context(**get_tracing_context() | {"parent": self._run}))
+        context: dict[str, Any] = get_tracing_context() | {"parent": self._run}
+        self._undo.enter_context(tracing_context(**context))
         token = var_child_runnable_config.set({**config, "callbacks": children})
         self._undo.callback(var_child_runnable_config.reset, token)
         return self
