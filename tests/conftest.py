@@ -1,9 +1,11 @@
 import os
+import secrets
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).parents[2] / "shared"
+ON_BOTH = ("storage", "promises", "memory")
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +14,7 @@ def own_settings(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("WAYPOST_", "LANGSMITH_", "LANGCHAIN_", "OTEL_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -30,10 +33,65 @@ def local_model():
     return url
 
 
+def pytest_generate_tests(metafunc):
+    """One set of tests holds both back ends to the same promises."""
+    folder = metafunc.definition.path.relative_to(Path(__file__).parent).parts[0]
+    is_sqlite_only = metafunc.definition.get_closest_marker("sqlite_only")
+    if "back_end" in metafunc.fixturenames and folder in ON_BOTH and not is_sqlite_only:
+        metafunc.parametrize("back_end", ["sqlite", "postgres"], indirect=True)
+
+
 @pytest.fixture
-def db(tmp_path):
+def back_end(request):
+    return getattr(request, "param", "sqlite")
+
+
+@pytest.fixture
+def db(back_end, tmp_path, request):
     """The address of an empty database."""
-    return str(tmp_path / "waypost.db")
+    return request.getfixturevalue("postgres_db") if back_end == "postgres" else str(tmp_path / "waypost.db")
+
+
+@pytest.fixture(scope="session")
+def postgres_admin():
+    """A connection to the server at TEST_POSTGRES_URL."""
+    if not (url := os.environ.get("TEST_POSTGRES_URL")):
+        pytest.skip("needs PostgreSQL: set TEST_POSTGRES_URL, as `.ci/services start FOLDER` prints it")
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True, options="-c lock_timeout=5s") as connection:
+        yield connection
+
+
+@pytest.fixture
+def new_postgres_db(postgres_admin):
+    """Makes empty schemas, and gives the URL of each."""
+    url, made = os.environ["TEST_POSTGRES_URL"], []
+
+    def make():
+        made.append(name := f"test_{secrets.token_hex(6)}")
+        postgres_admin.execute(f"CREATE SCHEMA {name}")
+        return f"{url}{'&' if '?' in url else '?'}application_name={name}&options=-csearch_path%3D{name}"
+
+    yield make
+    for name in made:
+        sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+        postgres_admin.execute(sql, [name])
+        postgres_admin.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+@pytest.fixture
+def postgres_db(new_postgres_db):
+    """The address of an empty PostgreSQL database."""
+    return new_postgres_db()
+
+
+@pytest.fixture
+def redis_url():
+    """A Redis that tests share. Waypost's keys begin with its database's identity, so they never meet."""
+    if not (url := os.environ.get("TEST_REDIS_URL")):
+        pytest.skip("needs Redis: set TEST_REDIS_URL, as `.ci/services start FOLDER` prints it")
+    return url
 
 
 @pytest.hookimpl(wrapper=True)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def open_services(
     settings: Settings, deps: Any, embeddings: Any, reranker: Any
 ) -> "tuple[Services, Queue | None]":
-    db = open_database(settings.db)
+    db = open_database(settings.db, lease=settings.lease, connections=settings.worker.connections)
     try:
         store = RunStore(db)
         store.listeners.append(observe(settings.telemetry))

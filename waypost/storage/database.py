@@ -5,12 +5,17 @@ translated for each back end: `IN :names` takes a list, and `FOR UPDATE` locks t
 """
 
 import asyncio
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from filelock import FileLock
+
 from waypost.errors import InvalidInput
+from waypost.plain import digest
 from waypost.storage import crashpoints
 
 T = TypeVar("T")
@@ -54,6 +59,15 @@ class Database(ABC):
     folder: Path
     """Where this host keeps the files that go with the database, such as owners' locks."""
 
+    @cached_property
+    def identity(self) -> str:
+        """A name that all processes of this database agree on, and that no other database has."""
+        mark = self.folder / "identity"
+        with FileLock(self.folder / "identity.lock"):
+            if not mark.exists() or not mark.read_text():
+                mark.write_text(secrets.token_hex(16))
+            return digest(mark.read_text(), str(self.folder), size=8)
+
     @abstractmethod
     def submit(self, work: Callable[[Tx], T]) -> "asyncio.Future[T]":
         """Begin a write. It goes on even if nobody awaits it."""
@@ -82,9 +96,17 @@ class Database(ABC):
         return result
 
 
-def open_database(address: str) -> Database:
+def open_database(address: str, *, lease: float = 15.0, connections: int = 8) -> Database:
     """Open a file path or a `postgresql://` URL, and bring its schema up to date. This blocks."""
-    scheme, is_url, _ = address.partition("://")
+    scheme, is_url, rest = address.strip().partition("://")
+    if is_url and scheme.lower().partition("+")[0] in ("postgresql", "postgres"):
+        try:
+            from waypost.storage.postgres import Postgres
+        except ImportError:
+            raise InvalidInput(
+                "A postgresql:// database needs its driver. Run: pip install 'waypost[postgres]'"
+            ) from None
+        return Postgres(f"postgresql://{rest}", lease=lease, connections=connections)
     if is_url or address in ("", ":memory:"):
         raise InvalidInput(
             f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL as the database."
