@@ -13,11 +13,13 @@ CHINESE = ["我住在上海", "我对花生过敏", "我养了一只猫", "我�
 
 
 async def test_the_default_embedder_finds_a_fact_that_shares_no_word_with_the_query(memory):
-    await memory.add_many("ann", FACTS)
+    await memory.add_many("ann", [*FACTS, "Likes chess"])
 
     assert texts(await memory.search("ann", "What is my job?")) == ["Works as a nurse"]
     assert '"Allergic to peanuts"' in (await memory.recall("ann", "Suggest a snack for me")).text
     assert (await memory.recall("ann", "Explain TCP handshakes")).text == ""
+    assert (await memory.recall("ann", "I would like a refund for order 1042")).text == ""
+    assert "Likes chess" in (await memory.recall("ann", "What do I like?")).text
 
 
 async def test_chinese_is_found_by_word_and_nothing_is_recalled_by_chance(memory):

@@ -75,7 +75,8 @@ class Chroma:
 
     def put(self, scope: str, model: list[float], vectors: Mapping[str, "Vector"]) -> None:
         def work(client: "ClientAPI", name: str) -> None:
-            _shelf(client, name, model).upsert(list(vectors), [*vectors.values()])
+            rows: list[Any] = list(vectors.values())
+            _shelf(client, name, model).upsert(list(vectors), rows)
 
         self._use(scope, work)
 
@@ -105,13 +106,19 @@ class Chroma:
 
 
 def _shelf(client: "ClientAPI", name: str, model: list[float]) -> "Shelf":
-    metadata = {"model": dumps(model)}
-    shelf = client.get_or_create_collection(name, metadata=metadata, embedding_function=None)
+    options: dict[str, Any] = {
+        "metadata": {"model": dumps(model)},
+        "embedding_function": None,
+        # Until they are synced, vectors wait in one log for all collections, which opening any of them scans.
+        # At the default of 1,000, that log would grow with the number of users.
+        "configuration": {"hnsw": {"sync_threshold": 2}},
+    }
+    shelf = client.get_or_create_collection(name, **options)
     theirs = loads((shelf.metadata or {}).get("model", "[]"))
     if len(theirs) == len(model) and all(abs(a - b) < _DRIFT for a, b in zip(theirs, model, strict=True)):
         return shelf
     _drop(client, name)
-    return client.create_collection(name, metadata=metadata, embedding_function=None)
+    return client.create_collection(name, **options)
 
 
 def _drop(client: "ClientAPI", name: str) -> bool:

@@ -22,9 +22,10 @@ class Weights:
 
     vectors: float = 0.9
     # A turn often only answers the one before it, or is explained by the one after.
-    context: tuple[tuple[int, float], ...] = ((-1, 0.35), (1, 0.25), (-2, 0.3), (2, 0.2))
+    context: tuple[tuple[int, float], ...] = ((-1, 0.25), (1, 0.15), (-2, 0.15), (2, 0.1))
+    window: float = 0.6
     monologue: float = 0.3
-    """The share of `context` that is left where the speaker does not change, as in a run of notes."""
+    """What is left of `context` and `window` where the speaker does not change, as in a run of notes."""
     sitting: float = 0.6
     speaker: float = 0.35
     date: float = 0.7
@@ -133,9 +134,11 @@ class Corpus:
         self._sitting = np.zeros(len(self.entries), dtype=int)
         # Where there is no such neighbour, -1.
         self._beside = {step: np.full(len(self.entries), -1) for step in (-2, -1, 1, 2)}
+        windows: list[list[int]] = [[] for _ in self.entries]
         for number, turns in enumerate(sittings):
             for place, position in enumerate(turns):
                 self._sitting[position] = number
+                windows[position] = turns[max(place - 2, 0) : place + 3]
                 for step, beside in self._beside.items():
                     if 0 <= place + step < len(turns):
                         beside[position] = turns[place + step]
@@ -145,6 +148,7 @@ class Corpus:
         for beside in (self._beside[-1], self._beside[1]):
             self._in_dialogue |= (beside >= 0) & (self._speakers[beside] != self._speakers)
         self._is_turn = np.array([entry.thread is not None for entry in self.entries], dtype=bool)
+        self._window_words = BM25([self._terms_of(turns) for turns in windows] if self._talk else [], b=0.3)
         self._sitting_words = BM25([self._terms_of(turns) for turns in sittings] if self._talk else [])
 
     def _terms_of(self, positions: Sequence[int]) -> list[str]:
@@ -211,9 +215,11 @@ class Corpus:
 
     def _context(self, own: Array, asked: list[str], weights: Weights) -> Array:
         """What each turn gains from those around it. A text that stands alone is its own context."""
-        near = sum(weight * self._shifted(own, step) for step, weight in weights.context)
+        near = np.sum([weight * self._shifted(own, step) for step, weight in weights.context], axis=0)
+        # A question's words are often spread over a few turns, none of which has them all.
+        near += self._array(fuse((weights.window, self._window_words.scores(asked))))
         # Less for a lone text, since a turn's neighbours seldom match as well as the turn does.
-        near = np.where(self._alone, own / 2, near * np.where(self._in_dialogue, 1, weights.monologue))
+        near = np.where(self._alone, own * 0.7, near * np.where(self._in_dialogue, 1, weights.monologue))
         sitting = self._array(fuse((weights.sitting, self._sitting_words.scores(asked))))[self._sitting]
         return near + sitting
 

@@ -35,14 +35,15 @@ keys, what is already known, and anything that only the answer says. Most conver
 - text: one short statement that stands alone, in the user's language, with dates written out.
 - quote: the user's exact words that show it.
 - key: a short name for an attribute that has one value at a time, such as home_city or sister_home_city. \
-Use a known memory's key for the same attribute. Leave it empty where there can be many, as with allergies.
+Use a known memory's key for the same attribute. Leave it empty if there can be many, as with allergies.
 - replaces: the number of a known memory that this changes or corrects.
 - conflicts_with: the number of a known memory that this contradicts, if you cannot tell which holds now.
 - pinned: true only if the user tells the assistant to remember it, or how to behave from now on.
 forget: the numbers of all known memories that the user asks to have forgotten, or that tell of the same \
 thing. Do not store it again.
 forget_everything: true only if the user asks to have all memories of them erased.
-summary: one sentence, in the user's language, on what they wanted and what came of it. Empty for small talk."""
+summary: one sentence, in the user's language, on what they wanted and what came of it. Empty for small talk.
+"""
 
 _ASKS_TO_KEEP = re.compile(
     r"\b(?:remember|always|never|from now|in (?:the )?future|going forward|keep in mind|don.?t forget|"
