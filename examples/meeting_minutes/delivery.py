@@ -1,0 +1,127 @@
+"""The pipeline's three effects, each a tool that needs approval: save, mail and post."""
+
+import json
+import os
+import re
+import tempfile
+from email.message import EmailMessage
+from email.policy import SMTP
+from email.utils import formatdate
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from examples.meeting_minutes.text import one_line
+from waypost import Tool, ToolContext, ToolError, Verdict, tool
+
+WEBHOOK_SECONDS = 20
+
+
+def free_name(out: Path, wanted: str) -> str:
+    """A folder name that is not taken: `weekly`, then `weekly-2`."""
+    stem = re.sub(r"[^\w-]+", "-", wanted)[:50].strip("-") or "minutes"
+    names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+    return next(name for name in names if not os.path.lexists(out / name))
+
+
+def saving(out: Path) -> Tool:
+    """Both files appear in one rename, so `verify` can always tell, and a rename replaces nobody's files."""
+
+    def files(markdown: str, minutes: dict[str, Any]) -> dict[str, bytes]:
+        data = json.dumps(minutes, ensure_ascii=False, indent=2) + "\n"
+        return {"minutes.md": markdown.encode(), "minutes.json": data.encode()}
+
+    def verify(args: dict[str, Any], ctx: ToolContext) -> Verdict:
+        folder = out / args["name"]
+        if not folder.exists():
+            return Verdict.did_not_happen()
+        wanted = files(args["markdown"], args["minutes"])
+        if all(
+            (folder / name).is_file() and (folder / name).read_bytes() == data
+            for name, data in wanted.items()
+        ):
+            return Verdict.happened({"folder": str(folder), "markdown": args["markdown"]})
+        return Verdict.unknown(f"{folder} exists, but does not hold these minutes.")
+
+    @tool(approval=True, verify=verify)
+    def save_minutes(name: str, markdown: str, minutes: dict[str, Any]) -> dict[str, str]:
+        """Save the minutes as Markdown and JSON, in a new folder of this name."""
+        if not re.fullmatch(r"[\w-]+", name):
+            raise ToolError(f"{name!r} cannot be a folder's name. Use letters, digits and hyphens.")
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as scratch:
+                (draft := Path(scratch, name)).mkdir()
+                for file, data in files(markdown, minutes).items():
+                    _write(draft / file, data)
+                draft.rename(out / name)
+        except OSError as error:
+            why = "it exists already" if os.path.lexists(out / name) else error.strerror
+            raise ToolError(f"Nothing was saved to {out / name}: {why}.") from None
+        return {"folder": str(out / name), "markdown": markdown}
+
+    return save_minutes
+
+
+def mailing(outbox: Path) -> Tool:
+    """A message is named after its call, so `verify` knows whether this very call wrote it."""
+
+    def path(ctx: ToolContext) -> Path:
+        return outbox / f"{ctx.idempotency_key}.eml"
+
+    def verify(args: dict[str, Any], ctx: ToolContext) -> Verdict:
+        return Verdict.happened(str(path(ctx))) if path(ctx).exists() else Verdict.did_not_happen()
+
+    @tool(approval=True, verify=verify)
+    def mail_minutes(to: list[str], subject: str, markdown: str, ctx: ToolContext) -> str:
+        """Put a message in the outbox, as an .eml file that a mail program opens."""
+        message = EmailMessage(SMTP)
+        # An "encoded word" in a title would be decoded here, line breaks and all.
+        message["Subject"] = one_line(subject).replace("=?", "= ?")
+        message["Date"] = formatdate(localtime=True)
+        message["X-Unsent"] = "1"
+        if to:
+            message["To"] = ", ".join(map(one_line, to))
+        message.set_content(markdown, cte="quoted-printable")
+        try:
+            outbox.mkdir(parents=True, exist_ok=True)
+            _write(draft := path(ctx).with_suffix(".draft"), message.as_bytes())
+            draft.rename(path(ctx))
+        except OSError as error:
+            raise ToolError(f"No message was put in {outbox}: {error.strerror}.") from None
+        return str(path(ctx))
+
+    return mail_minutes
+
+
+def posting(url: str) -> Tool:
+    """A webhook cannot be asked what it got, so there is no `verify`: after a doubt, a person decides.
+
+    The address is a secret. It is no argument and in no error, because those are stored.
+    """
+
+    @tool(approval=True)
+    async def post_minutes(markdown: str, ctx: ToolContext) -> str:
+        """Post the minutes to the webhook."""
+        try:
+            async with httpx.AsyncClient(timeout=WEBHOOK_SECONDS) as client:
+                headers = {"Idempotency-Key": ctx.idempotency_key}
+                response = await client.post(url, json={"text": markdown}, headers=headers)
+        except (httpx.ConnectError, httpx.ConnectTimeout):
+            raise ToolError("The webhook cannot be reached. Check MINUTES_WEBHOOK.") from None
+        if response.is_client_error:
+            raise ToolError(f"The webhook refused the minutes with HTTP {response.status_code}.")
+        if not response.is_success:
+            raise RuntimeError(f"the webhook answered HTTP {response.status_code}")
+        return "the webhook"
+
+    return post_minutes
+
+
+def _write(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

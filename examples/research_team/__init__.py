@@ -1,0 +1,1 @@
+"""A supervisor and three workers, who answer a question from a folder of documents."""

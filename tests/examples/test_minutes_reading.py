@@ -1,0 +1,135 @@
+import json
+
+import pytest
+
+from examples.meeting_minutes.parts import clean, split
+from examples.meeting_minutes.transcript import MAX_BYTES, Turn, load, parse
+from tests.examples.minutes_kit import SAMPLES, WEEKLY
+from waypost import InvalidInput
+from waypost.models.tokens import count_text
+
+ENGLISH = [
+    ("00:00:02", "Ann Lee", "Let's start with the launch."),
+    ("00:01:08", "Raj Patel", "One worry: the reader fails at 10:30 every day."),
+    ("01:02:03", "Ann Lee", "I'll call Q&A by Friday."),
+]
+CHINESE = [
+    ("00:00:02", "张三", "我们先说预订功能上线的事。"),
+    ("00:01:08", "李小梅", "有一个风险：读卡器每天 10:30 都会出错。"),
+    ("01:02:03", "张三", "我周五之前去联系供应商。"),
+]
+SAVED_AS = {
+    "as it is": lambda text: text,
+    "on Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "padded": lambda text: "\n\n" + "".join(f"  {line} \t\n" for line in text.split("\n")),
+    "with hard spaces": lambda text: text.replace(" ", "\xa0"),
+}
+
+
+def said(text):
+    return [(turn.speaker, turn.text) for turn in parse(text).turns]
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+@pytest.mark.parametrize("name", ["zoom.vtt", "teams.vtt", "otter.txt", "tencent.txt", "feishu.txt"])
+def test_every_export_gives_the_same_turns(name, saved):
+    transcript = parse(SAVED_AS[saved](load(SAMPLES / name)))
+    expected = ("zh", CHINESE) if name in ("tencent.txt", "feishu.txt") else ("en", ENGLISH)
+    assert (transcript.language, [(t.time, t.speaker, t.text) for t in transcript.turns]) == expected
+
+
+def test_a_heading_is_no_speaker_and_names_the_silent_attendees():
+    transcript = parse("Date: 20 April\n" + WEEKLY)
+    assert transcript.attendees == ["Ann Lee", "Raj Patel", "Mia Costa", "Tom Berg"]
+    assert (transcript.turns[0].line, len(transcript.turns), len(transcript.heading)) == (5, 7, 3)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Note: it is late.",
+        "https://example.test/a",
+        "The plan is this: wait.",
+        "10:30 suits me.",
+        "我们有三个问题：钱。",
+    ],
+)
+def test_a_colon_in_speech_begins_no_turn(line):
+    assert said(f"Ann: Hello.\n{line}\nRaj: Bye.") == [("Ann", f"Hello. {line}"), ("Raj", "Bye.")]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("张三：开始吧。\n产品经理小王：好。", [("张三", "开始吧。"), ("产品经理小王", "好。")]),
+        (
+            "[00:01] Lee, Ann: Hi.\n**Dr. Raj (he/him):** Yo.",
+            [("Lee, Ann", "Hi."), ("Dr. Raj (he/him)", "Yo.")],
+        ),
+        (
+            "Ann:\nHi.\nann: Again.\nSpeaker 2:10 more.",
+            [("Ann", "Hi."), ("Ann", "Again. Speaker 2:10 more.")],
+        ),
+        ("0:02\nHello.\n\nSpeaker 1  0:09\nFriday 10:30\n", [("", "Hello."), ("Speaker 1", "Friday 10:30")]),
+        (
+            "Ann  0:02\nOne.\n\nSee you at 10:30\n\nRaj  0:09\nOk.",
+            [("Ann", "One. See you at 10:30"), ("Raj", "Ok.")],
+        ),
+        (
+            "文字记录:\n说话人 1 00:02\n好。\n说话人 2 00:05\n行。",
+            [("说话人 1", "好。"), ("说话人 2", "行。")],
+        ),
+        ("WEBVTT\n\n0:0:1.5 --> 0:0:2.0\n<v A>1 &lt; 2</v><v B>Yes", [("A", "1 < 2"), ("B", "Yes")]),
+        ("WEBVTT\n\n00:01.000 --> 00:02.000\nthe thing is: no", [("", "the thing is: no")]),
+        (json.dumps({"meeting_transcripts": [{"speaker": "A", "content": "\x1b[2JHi"}]}), [("A", "[2JHi")]),
+    ],
+)
+def test_names_are_read_as_people_and_tools_write_them(text, expected):
+    assert said(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("张三：你好".encode("gbk"), "not UTF-8"),
+        ("Ann: Hi".encode("utf-16"), "not UTF-8"),
+        ("Ann: Hi".encode("utf-16-le"), "not UTF-8"),
+        (b"", "no speech"),
+        (b"Just some prose.", "no speech"),
+        (b"1\n00:00:01,000 --> 00:00:02,000\nAnn: Hi", "does not begin with WEBVTT"),
+        (b"WEBVTT\n\n00:01.000 --> 00:02.000\nAnn: Hi\n\nlost words", "Line 6 .* no cue"),
+        (b"WEBVTT\n\n00:01,000 --> 00:02,000\nAnn: Hi", "Line 3 .* no cue"),
+        (b'{"meeting_transcripts": [{"speaker": "A"}]}', "Utterance 1 needs"),
+        (b'{"meeting_transcripts": [', "not valid JSON"),
+        pytest.param(b"a" * (MAX_BYTES + 1), "over 5,000,000 bytes", id="huge"),
+    ],
+)
+def test_what_cannot_be_read_whole_is_refused_with_its_cause(tmp_path, data, message):
+    (path := tmp_path / "meeting.txt").write_bytes(data)
+    with pytest.raises(InvalidInput, match=message):
+        parse(load(path))
+
+
+def test_cleaning_drops_noise_and_keeps_a_yes():
+    cleaned = [
+        clean(Turn(1, "A", text)).text
+        for text in (
+            "Um , we {disfmarker} we 're uh done .",
+            "{gap} .",
+            "Uh-huh.",
+            "呃，嗯，可以",
+            "It is 5 um thick.",
+        )
+    ]
+    assert cleaned == ["we we're done.", "", "Uh-huh.", "嗯，可以", "It is 5 um thick."]
+
+
+@pytest.mark.parametrize("speech", ["This is sentence {}. ", "这是第{}句话。", "没有标点{}"])
+def test_one_giant_turn_is_cut_to_fit_and_loses_nothing(speech):
+    giant = "".join(map(speech.format, range(600))).strip()
+    parts = split([Turn(1, "Ann", "Hello."), Turn(2, "Raj", giant), Turn(3, "Ann", "Bye.")], 300)
+    pieces = [turn for part in parts for turn in part.turns if turn.number == 2]
+    assert max(count_text(part.text) for part in parts) <= 300
+    assert "".join(turn.text for turn in pieces).replace(" ", "") == giant.replace(" ", "")
+    assert {turn.speaker for turn in pieces} == {"Raj"}
+    assert parts[-1].turns[-1].text == "Bye."
