@@ -1,7 +1,54 @@
 """Settings for the server and the console."""
 
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from waypost.settings.gateway import valid_rate
 from waypost.settings.section import Section
+
+_Rate = Annotated[str, AfterValidator(valid_rate)]
 
 
 class ServerSettings(Section):
     """The `[server]` table."""
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+
+    concurrency: PositiveInt = 200
+    """Runs that this process drives at once."""
+    queue: NonNegativeInt = 10_000
+    """Runs that may wait for a place. Beyond that, a new run gets 429."""
+    queue_per_user: PositiveInt = 100
+    """Of those, how many one caller who is not an admin may have."""
+    sweep: PositiveFloat = 1.0
+    """Seconds between looks for expired requests, runs with no owner, and chores."""
+    grace: NonNegativeFloat = 10.0
+    """Seconds that model calls and reads get to finish at shutdown."""
+
+    max_body_bytes: PositiveInt = 4_000_000
+    rate: _Rate = "1200/minute"
+    """HTTP requests of each user and approver."""
+    admin_rate: _Rate = "60000/minute"
+    session_hours: PositiveFloat = 12.0
+    user_interrupts: tuple[str, ...] = ()
+    """The workflows whose own `interrupt()` calls are all questions for the run's user, and never approvals."""
+
+    webhook_url: str | None = Field(default=None, pattern=r"^https?://\S+$", repr=False)
+    webhook_secret: SecretStr | None = None
+
+    @model_validator(mode="after")
+    def _webhook_is_signed(self) -> Self:
+        if self.webhook_url and not self.webhook_secret:
+            raise ValueError("webhook_url needs a webhook_secret to sign with")
+        return self
