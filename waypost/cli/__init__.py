@@ -1,27 +1,61 @@
 """The command line. Its modules import heavy things only inside a command, so that `--help` is instant."""
 
+import io
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
-from waypost.cli.common import App, Db
-from waypost.errors import WaypostError
+from waypost.cli.common import App, Db, Exit
+from waypost.errors import InvalidInput, WaypostError
 
-_MODULES: tuple[str, ...] = ("evaluate", "serve", "worker", "doctor")
+_MODULES = (
+    "demo",
+    "running",
+    "deciding",
+    "looking",
+    "upkeep",
+    "memory",
+    "evaluate",
+    "serve",
+    "worker",
+    "doctor",
+)
 """Each has `register(app)`."""
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"waypost {version('waypost')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool, typer.Option("--version", is_eager=True, callback=_print_version, help="Show the version and exit.")
+]
 
 
 def build() -> typer.Typer:
     cli = typer.Typer(
-        rich_markup_mode=None, pretty_exceptions_enable=False, add_completion=False, no_args_is_help=True
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        add_completion=False,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
 
     @cli.callback()
-    def root(app: App = None, db: Db = None) -> None:
-        """Run LangGraph agents that pay, send or delete: never twice, never unapproved."""
+    def root(app: App = None, db: Db = None, version: Version = False) -> None:
+        """Run LangGraph agents that pay, send or delete: never twice, never unapproved.
+
+        To see what that means, try `waypost demo`.
+        """
 
     for name in _MODULES:
         if find_spec(f"waypost.cli.{name}"):
@@ -30,8 +64,34 @@ def build() -> typer.Typer:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _check_text(sys.argv[1:] if args is None else args)
         build()(args, prog_name="waypost")
-    except WaypostError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except (WaypostError, OSError) as error:
+        _report(error)
+        sys.exit(Exit.BAD_INPUT)
+
+
+def _check_text(args: Sequence[str]) -> None:
+    """Python lets through bytes that are not text, and they would be stored as question marks."""
+    try:
+        "".join(args).encode()
+    except UnicodeEncodeError:
+        raise InvalidInput("An argument is not UTF-8 text. Set your terminal to UTF-8.") from None
+
+
+def _report(error: WaypostError | OSError) -> None:
+    from waypost.cli import output, text
+
+    said = str(error)
+    if not isinstance(error, WaypostError):
+        where = f"Cannot use {error.filename}" if error.filename else "Cannot read or write"
+        said = f"{where}: {error.strerror or error}. Check the path, its permissions and the free space."
+        try:
+            sys.stdout.flush()
+        except OSError:
+            output.discard(sys.stdout)
+    with suppress(OSError):
+        print(f"Error: {text.line(said)}", file=sys.stderr)

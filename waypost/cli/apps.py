@@ -45,7 +45,7 @@ def load(app: str) -> Code:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under the name that `import` would give it, so that its siblings and stored states find the same types."""
+    """Under the name that `import` would give it, so that siblings and stored states find the same types."""
     parts, root = [path.stem], path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         parts, root = [root.name, *parts], root.parent

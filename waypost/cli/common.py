@@ -1,25 +1,42 @@
 """What commands share: their options, and a runner with the user's code."""
 
 import getpass
-from collections.abc import Awaitable, Callable
+import shlex
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from enum import IntEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from waypost.errors import InvalidInput
+from waypost.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
     from waypost.cli.apps import Code
     from waypost.graphs.definition import Definition
     from waypost.runs.runner import AsyncRunner
+    from waypost.settings import Settings
 
 T = TypeVar("T")
+
+
+class Exit(IntEnum):
+    """Exit codes. A command that stays with a run gives the run's status as one."""
+
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    WAITING = 3
+    UNFINISHED = 4
+    INTERRUPTED = 130
+    TERMINATED = 143
 
 
 def _or_from_before(ctx: typer.Context, param: typer.CallbackParam, value: str | None) -> str | None:
     """The option may also stand before the command's name."""
     if value is None and ctx.parent is not None:
-        return ctx.find_root().params.get(param.opts[0].lstrip("-"))
+        return ctx.parent.params.get(param.opts[0].lstrip("-"))
     return value
 
 
@@ -54,6 +71,9 @@ By = Annotated[
     typer.Option("--by", metavar="NAME", callback=_or_os_user, help="Who decides. Default: your login name."),
 ]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `waypost runs` lists it.")]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Store this, and leave the run for others to drive.")]
+NoInput = Annotated[bool, typer.Option("--no-input", help="Never prompt: stop when a person is needed.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 
@@ -75,23 +95,64 @@ def load_workflows(app: str | None) -> "list[Definition]":
     return load_code(app).workflows
 
 
+def choose(workflows: "Iterable[Definition]", name: str | None) -> "Definition":
+    """The workflow with this name, or with none the only one."""
+    known = {each.name: each for each in workflows}
+    if name is None and len(known) > 1:
+        raise InvalidInput(f"Your code has several workflows. Name one of: {', '.join(known)}.")
+    if name is not None and name not in known:
+        raise NotFound(
+            f"Your code has no workflow {name[:100]!r}. It has: {', '.join(known)}. Check the name and --app."
+        )
+    return next(iter(known.values())) if name is None else known[name]
+
+
 def open_runner(
-    app: str | None, db: str | None, *, need_code: bool, log_level: str = "error"
+    app: str | None, db: str | None, *, need_code: bool, create: bool = True, log_level: str | None = None
 ) -> "AsyncRunner":
-    """A runner that the caller closes, with logging set up. The user's code is imported only if needed."""
+    """A runner that the caller closes, with logging set up. The user's code is imported only if needed.
+
+    Without a `log_level`, warnings are logged, but not a run's events, which commands show in their own way.
+    """
     from waypost.runs.runner import AsyncRunner
     from waypost.settings import load_settings
-    from waypost.telemetry.logs import configure_logging
 
     # The code comes first, since it may set variables, as `load_dotenv()` does.
     code = load_code(app) if need_code else None
     settings = load_settings(db=db, app=app)
-    configure_logging(settings.telemetry, log_level)
+    if not create and _is_absent(settings.db):
+        raise NotFound(
+            f"There is no database at {settings.db}. Check --db, or change to your project's folder."
+        )
+    set_up_logging(settings, log_level)
     if code is None:
         return AsyncRunner(settings=settings)
     return AsyncRunner(
         *code.workflows, deps=code.deps, embeddings=code.embeddings, reranker=code.reranker, settings=settings
     )
+
+
+def set_up_logging(settings: "Settings", level: str | None = None) -> None:
+    from waypost.telemetry.logs import STREAMS, configure_logging
+
+    configure_logging(settings.telemetry, level or "warning")
+    for stream in STREAMS:
+        stream.setLevel("NOTSET" if level or settings.telemetry.log_level else "ERROR")
+
+
+def read_stored(db: str | None, listing: "Callable[[AsyncRunner], Awaitable[list[T]]]") -> list[T]:
+    """A listing from the database. Where there is none yet it is empty, and none is made."""
+    from waypost.cli.output import note
+    from waypost.settings import load_settings
+
+    if _is_absent(address := load_settings(db=db).db):
+        note(f"There is no database at {address} yet.")
+        return []
+    return with_runner(open_runner(None, db, need_code=False), listing)
+
+
+def _is_absent(db: str) -> bool:
+    return "://" not in db and not Path(db).expanduser().exists()
 
 
 def has_app(app: str | None) -> bool:
@@ -110,3 +171,15 @@ def with_runner(runner: "AsyncRunner", work: "Callable[[AsyncRunner], Awaitable[
             return await work(runner)
 
     return asyncio.run(closing())
+
+
+def command_line(words: str, app: str | None, db: str | None) -> str:
+    """A command to suggest, with the options that this one was given. A URL may hold a password."""
+    options = {"--app": app, "--db": "URL" if db and "://" in db else db}
+    return " ".join(["waypost", words, *(f"{name} {shlex.quote(v)}" for name, v in options.items() if v)])
+
+
+def confirm(question: str, yes: bool) -> None:
+    """At a terminal, ask before what cannot be undone."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(question, abort=True, err=True)

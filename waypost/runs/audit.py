@@ -59,7 +59,7 @@ def _cell(value: Any) -> str:
 
 
 def _acts(run: Run, events: list[Event]) -> Iterator[tuple[Event, dict[str, Any]]]:
-    # Messages before the first reply came with the input, whatever their role. A fork's first replies are copies.
+    # Whatever their role, messages before the first model call came with the input, unless this is a fork.
     opening = takewhile(lambda event: event.type != "model", events)
     said = [
         e.data["text"] for e in opening if e.type == "message" and e.data["role"] == "human" and not e.worker

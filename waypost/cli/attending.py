@@ -1,0 +1,216 @@
+"""Staying with a run until it stops: progress, prompts, Ctrl-C, and what to say at the end."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+import typer
+
+from waypost.cli import output, prompt, text
+from waypost.cli.common import Exit, command_line, with_runner
+from waypost.cli.output import STYLES, Screen
+from waypost.cli.progress import Progress
+from waypost.errors import InvalidInput, StorageError
+from waypost.records import Request, Run
+
+if TYPE_CHECKING:
+    from waypost.runs.runner import AsyncRunner
+
+Begin = Callable[["AsyncRunner"], Awaitable[Run]]
+
+_EXITS = {"completed": Exit.OK, "failed": Exit.FAILED, "cancelled": Exit.FAILED, "waiting": Exit.WAITING}
+_NEXT = {
+    "approval": ("approve {}", "reject {} --reason TEXT"),
+    "question": ("answer {} TEXT", "reject {}"),
+    "stuck": ("approve {}", "answer {} GUIDANCE", "reject {}"),
+    "unknown_outcome": ("resolve {} happened --result VALUE", "resolve {} retry", "resolve {} abandon"),
+}
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a command was asked to go about a run. The commands that it suggests repeat `app` and `db`."""
+
+    app: str | None
+    db: str | None
+    by: str | None = None
+    as_json: bool = False
+    wait: bool = True
+    ask: bool = True
+    quiet: bool = False
+
+    def command(self, words: str) -> str:
+        return command_line(words, self.app, self.db)
+
+
+def attend(
+    runner: "AsyncRunner",
+    begin: Begin,
+    manner: Manner,
+    *,
+    known: Callable[["AsyncRunner"], Awaitable[str]] | None = None,
+) -> NoReturn:
+    """Call `begin`, which makes a run due, then see that run to its next stop, and exit accordingly.
+
+    `known` finds the id of a run that exists already, whose earlier events are not told again.
+    """
+    visit = _Visit(manner, Progress(output.stderr(), quiet=manner.quiet))
+
+    async def work(runner: "AsyncRunner") -> Run:
+        if known:
+            for event in await runner.events(await known(runner)):
+                visit.progress.add(event, silently=True)
+        return await visit.stay(runner, begin)
+
+    with redirect_stdout(sys.stderr):  # What tools print is no part of the result.
+        run = with_runner(runner, work)
+    if manner.as_json:
+        output.write_json(output.run_data(run, with_output=True))
+    elif run.status == "completed":
+        write_result(run)
+    if not (manner.quiet and run.status == "completed"):
+        conclude(output.stderr(), run, manner, has_code=run.workflow in runner.workflows, shown=visit.shown)
+    raise typer.Exit(visit.exit_code if visit.exit_code is not None else exit_code(run))
+
+
+def exit_code(run: Run) -> int:
+    return _EXITS.get(run.status, Exit.UNFINISHED)
+
+
+def write_result(run: Run) -> None:
+    if isinstance(run.output, str):
+        output.write(text.prose(run.output))
+    else:
+        output.write_json(run.output)
+
+
+async def follow(runner: "AsyncRunner", run: Run, progress: Progress) -> Run:
+    """Show a run's progress until its next stop. It is driven here if its code is here."""
+    is_mine = runner.queue is not None and run.workflow in runner.workflows
+    driving = runner.services.spawn(runner.drive(run.id)) if is_mine else None
+    with progress.live():
+        async for event in runner.follow(run.id, after=progress.seen, tokens=progress.screen.is_terminal):
+            progress.add(event)
+    if driving:
+        await driving
+    return await runner.get(run.id)
+
+
+def conclude(
+    screen: Screen, run: Run, manner: Manner, *, has_code: bool = True, shown: str | None = None
+) -> None:
+    """Say where a run stands, and give the commands that take it further."""
+    resume = manner.command(f"resume {run.id}") + ("" if has_code or manner.app else " --app YOUR_CODE")
+    for request in run.pending:
+        if request.id != shown:
+            prompt.describe(screen, request)
+        suggest(screen, request, manner)
+    if run.pending:
+        screen.say()
+    status = (
+        f"Run {run.id} {'' if run.status in ('completed', 'failed') else 'is '}{run.status}",
+        STYLES[run.status],
+    )
+    match run.status:
+        case "completed":
+            screen.say(status, (f": {text.used(run.usage)}.", "dim"))
+        case "failed":
+            screen.say(status, f": {text.line(run.error or '')}")
+            screen.say(f"To try again: {resume}")
+        case "paused":
+            screen.say(status, f". To go on: {resume}")
+        case "queued":
+            lacking = "" if has_code else f" The code of {text.line(run.workflow)} is not loaded here."
+            screen.say(status, f".{lacking} A server or worker will take it up, or: {resume}")
+        case "running":
+            screen.say(status, f". To look at it: {manner.command(f'show {run.id}')}")
+        case _:
+            screen.say(status, ".")
+
+
+def suggest(screen: Screen, request: Request, manner: Manner) -> None:
+    for words in _NEXT[request.kind]:
+        screen.say("  ", (manner.command(words.format(request.id)), "cyan"))
+
+
+class _Visit:
+    def __init__(self, manner: Manner, progress: Progress) -> None:
+        self.manner, self.progress = manner, progress
+        self.exit_code: int | None = None
+        self.shown: str | None = None
+        """The request that the person saw last."""
+
+    async def stay(self, runner: "AsyncRunner", begin: Begin) -> Run:
+        self._stop_on_termination()
+        beginning = asyncio.ensure_future(begin(runner))
+        try:
+            # Shielded, so that a run which Ctrl-C meets at its creation is still found and paused.
+            run = await asyncio.shield(beginning)
+            if self.manner.wait and run.workflow in runner.workflows:
+                return await self._see_through(runner, run)
+            for event in await runner.events(run.id, after=self.progress.seen):
+                self.progress.add(event)
+            self.exit_code = Exit.OK
+            return run
+        except asyncio.CancelledError:
+            return await self._stop(runner, await beginning)
+        except StorageError as error:
+            if not beginning.done() or beginning.exception():
+                raise
+            resume = self.manner.command(f"resume {beginning.result().id}")
+            raise StorageError(f"{error} Then: {resume}") from error
+
+    async def _see_through(self, runner: "AsyncRunner", run: Run) -> Run:
+        screen, left = self.progress.screen, set()
+        while True:
+            run = await follow(runner, run, self.progress)
+            if run.status in ("queued", "running"):
+                continue  # Someone decided just as it stopped.
+            asks = self.manner.ask and not self.manner.as_json and prompt.is_interactive(screen)
+            for request in run.pending if asks and run.status == "waiting" else ():
+                if request.id not in left:
+                    self.shown = request.id
+                    if await prompt.decide(runner, request, self.manner.by, screen):
+                        screen.say()
+                        break
+                    left.add(request.id)
+            else:
+                return await runner.get(run.id)
+
+    async def _stop(self, runner: "AsyncRunner", run: Run) -> Run:
+        """Ctrl-C pauses the run. A termination hands it over, for `recover` or a worker to take up."""
+        is_ctrl_c, screen = self.exit_code is None, self.progress.screen
+        self.exit_code = self.exit_code or Exit.INTERRUPTED
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        screen.say()
+        if (await runner.get(run.id)).status not in ("queued", "running"):
+            return await runner.get(run.id)
+        if is_ctrl_c:
+            with suppress(InvalidInput):  # It ended meanwhile.
+                await runner.pause(run.id)
+        if drive := runner.driver.drives.get(run.id):
+            if runner.services.calls:
+                screen.say(
+                    "Waiting for a write that has begun. Ctrl-C again leaves its outcome unknown; "
+                    f"then go on with: {self.manner.command(f'resume {run.id}')}"
+                )
+            drive.stop("paused" if is_ctrl_c else "queued", 0)
+            await asyncio.wait([drive.task])
+        for event in await runner.events(run.id, after=self.progress.seen):
+            self.progress.add(event)
+        return await runner.get(run.id)
+
+    def _stop_on_termination(self) -> None:
+        task = asyncio.current_task()
+
+        def stop() -> None:
+            if task and self.exit_code is None:
+                self.exit_code = Exit.TERMINATED
+                task.cancel()
+
+        with suppress(NotImplementedError, RuntimeError):  # On Windows, and outside the main thread.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop)

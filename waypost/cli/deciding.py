@@ -1,0 +1,172 @@
+"""The inbox, and the commands that decide its requests."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from waypost.cli.common import App, By, Db, Json, NoInput, NoWait, Quiet, has_app, open_runner, read_stored
+from waypost.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.cli.attending import Manner
+    from waypost.records import Request, Run
+    from waypost.runs.runner import AsyncRunner
+
+RequestId = Annotated[str, typer.Argument(metavar="ID", help="A request's id, as `waypost inbox` lists it.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (inbox, approve, reject, answer, resolve):
+        app.command()(command)
+
+
+def inbox(
+    user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only so many, oldest first.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """List the requests that wait for a person."""
+    from waypost.cli import output, prompt
+    from waypost.cli.attending import Manner, suggest
+
+    found = read_stored(db, lambda runner: runner.pending(user, limit=limit))
+    if as_json:
+        return output.write_json(found)
+    if not found:
+        return output.note("The inbox is empty.")
+    screen = output.stdout()
+    for request in found:
+        prompt.describe(screen, request, with_run=True)
+        suggest(screen, request, Manner(app, db))
+    return screen.say()
+
+
+def approve(
+    request_id: RequestId,
+    args: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Use these arguments in place of all.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Change one argument. May be repeated."),
+    ] = None,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Approve a call, a plan or an answer, or let a stuck run go on."""
+    from waypost.cli import values
+    from waypost.cli.attending import Manner
+
+    given = values.json_object(args, "--args")
+
+    def decide(runner: "AsyncRunner", request: "Request") -> "Awaitable[Run]":
+        edited = given
+        for change in changes or ():
+            name, sign, value = change.partition("=")
+            if not sign:
+                raise InvalidInput(f"--set {change} has no value. Write it like --set amount=10.")
+            proposed = request.args if isinstance(request.args, dict) else {}
+            edited = values.with_argument(request, proposed if edited is None else edited, name, value)
+        return runner.approve(request.id, by=by, args=edited, wait=False)
+
+    _decide(request_id, decide, Manner(app, db, by, as_json, not no_wait, not no_input, quiet))
+
+
+def reject(
+    request_id: RequestId,
+    reason: Annotated[str | None, typer.Option(help="Why. The model is told.")] = None,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Reject a call, decline a question, or end a stuck run."""
+    from waypost.cli.attending import Manner
+
+    _decide(
+        request_id,
+        lambda runner, request: runner.reject(request.id, by=by, reason=reason, wait=False),
+        Manner(app, db, by, as_json, not no_wait, not no_input, quiet),
+        checks_code=False,
+    )
+
+
+def answer(
+    request_id: RequestId,
+    value: Annotated[str, typer.Argument(help="Text. For a workflow's interrupt(), JSON is read as JSON.")],
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Answer a question, or guide a stuck run."""
+    from waypost.cli.attending import Manner
+    from waypost.cli.values import answer_for
+
+    _decide(
+        request_id,
+        lambda runner, request: runner.answer(request.id, answer_for(request, value), by=by, wait=False),
+        Manner(app, db, by, as_json, not no_wait, not no_input, quiet),
+    )
+
+
+def resolve(
+    request_id: RequestId,
+    outcome: Annotated[
+        Literal["happened", "retry", "abandon"],
+        typer.Argument(help="It happened; make it again; or tell the model that it may have happened."),
+    ],
+    result: Annotated[
+        str | None, typer.Option(help="What it returned, if it happened: JSON or text.")
+    ] = None,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Settle a write whose outcome is unknown."""
+    from waypost.cli.attending import Manner
+    from waypost.cli.values import json_or_text
+
+    value = None if result is None else json_or_text(result)
+    _decide(
+        request_id,
+        lambda runner, request: runner.resolve(request.id, outcome, result=value, by=by, wait=False),
+        Manner(app, db, by, as_json, not no_wait, not no_input, quiet),
+    )
+
+
+def _decide(
+    request_id: str,
+    decide: "Callable[[AsyncRunner, Request], Awaitable[Run]]",
+    manner: "Manner",
+    checks_code: bool = True,
+) -> None:
+    """Store the decision, with or without the code. With it, the run goes on here."""
+    from waypost.cli.attending import attend
+
+    async def known(runner: "AsyncRunner") -> str:
+        return (await runner.request(request_id)).run_id
+
+    async def begin(runner: "AsyncRunner") -> "Run":
+        return await decide(runner, await runner.request(request_id))
+
+    need_code = has_app(manner.app) and (manner.wait or checks_code)
+    attend(open_runner(manner.app, manner.db, need_code=need_code, create=False), begin, manner, known=known)

@@ -1,0 +1,188 @@
+"""Commands that look at runs and code: runs, show, audit, replay and graph."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from waypost.cli.common import (
+    App,
+    Db,
+    Exit,
+    Json,
+    RunId,
+    choose,
+    command_line,
+    load_workflows,
+    open_runner,
+    read_stored,
+    with_runner,
+)
+from waypost.cli.running import AllowNodes
+from waypost.errors import InvalidInput, NotFound
+
+if TYPE_CHECKING:
+    from waypost.runs.replay import Replay
+    from waypost.runs.runner import AsyncRunner
+
+User = Annotated[str | None, typer.Option(help="Only this user's runs.")]
+Name = Annotated[str | None, typer.Option("--workflow", help="Only this workflow's runs.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (runs, show, audit, replay, graph):
+        app.command()(command)
+
+
+def runs(
+    status: Annotated[
+        str | None, typer.Option(help="Only those waiting, failed, completed, and so on.")
+    ] = None,
+    user: User = None,
+    thread: Annotated[str | None, typer.Option(help="Only this thread's runs.")] = None,
+    workflow: Name = None,
+    limit: Annotated[int, typer.Option(min=0, max=2**30, help="How many. 0 lists all.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="RUN", help="Only those older than this run.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """List runs, newest first."""
+    from waypost.cli import output
+    from waypost.cli.listing import write_runs
+
+    most = limit + 1 if limit else None
+    found = read_stored(
+        db, lambda r: r.runs(status, user, thread, workflow=workflow, limit=most, before=before)
+    )
+    write_runs(found[: limit or None], as_json, "There are no such runs.")
+    if len(found) == most:
+        output.note(f"There are older runs. Add --before {found[-2].id}, or --limit 0 for all.")
+
+
+def show(
+    run_id: RunId,
+    call: Annotated[
+        int | None, typer.Option(metavar="N", help="Rebuild the timeline's model call #N exactly.")
+    ] = None,
+    result: Annotated[bool, typer.Option("--output", help="Print only the run's output.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long values.")] = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Show a run's timeline, its team's tree, and its requests."""
+    from waypost.cli import listing, output, prompt
+    from waypost.cli.attending import Manner, suggest, write_result
+
+    async def work(runner: "AsyncRunner") -> None:
+        run, screen = await runner.get(run_id), output.stdout()
+        if result:
+            run.result()
+            return output.write_json(run.output) if as_json else write_result(run)
+        events = await runner.events(run.id)
+        if call is not None:
+            keys = [event.data["key"] for event in events if event.type == "model" and "key" in event.data]
+            if not 1 <= call <= len(keys):
+                raise NotFound(
+                    f"Run {run.id} has no model call {call}: it made {len(keys)}. "
+                    f"`{command_line(f'show {run.id}', None, db)}` numbers them."
+                )
+            (made,) = await runner.model_calls(run.id, keys[call - 1])
+            return output.write_json(made) if as_json else listing.model_call(screen, call, made)
+        calls, trace = await runner.tool_calls(run.id), await runner.trace_url(run.id)
+        if as_json:
+            more = {"trace_url": trace, "requests": await runner.requests(run.id), "calls": calls}
+            return output.write_json(output.run_data(run, with_output=True) | more | {"events": events})
+        listing.summary(screen, run, trace)
+        listing.tree(screen, run, calls)
+        listing.timeline(screen, events, full)
+        for request in run.pending:
+            prompt.describe(screen, request)
+            suggest(screen, request, Manner(app, db))
+        return None
+
+    with_runner(open_runner(app, db, need_code=False, create=False), work)
+
+
+def audit(
+    run_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="By default, all runs.")
+    ] = None,
+    user: User = None,
+    workflow: Name = None,
+    form: Annotated[
+        Literal["jsonl", "csv"], typer.Option("--format", help="CSV is for spreadsheets.")
+    ] = "jsonl",
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Export who asked, what was proposed, who decided, what ran."""
+    import sys
+
+    from waypost.cli import output, text
+    from waypost.runs import audit as trail
+
+    if as_json and form == "csv":
+        raise InvalidInput("There is both --json and --format csv. Give one.")
+    if run_ids and (user or workflow):
+        raise InvalidInput("There are both runs and filters. Give one or the other.")
+
+    def shown(value: Any) -> Any:
+        return text.prose(value) if isinstance(value, str) else None if value is None else text.literal(value)
+
+    async def work(runner: "AsyncRunner") -> None:
+        found = [await runner.get(each) for each in run_ids or ()]
+        whole = []
+        if form == "csv":  # Without the mark, Excel misreads all but ASCII.
+            output.write(("" if sys.stdout.isatty() else "\ufeff") + trail.as_csv([]), end="")
+        for run in found or reversed(await runner.runs(user=user, workflow=workflow)):
+            rows = await trail.audit(runner, run.id)
+            if form == "csv":
+                safe = ({name: shown(value) for name, value in row.items()} for row in rows)
+                output.write(trail.as_csv(safe).partition("\n")[2], end="")
+            elif as_json:
+                whole += rows
+            else:
+                for row in rows:
+                    output.write_json(row, None)
+        if as_json:
+            output.write_json(whole)
+
+    with_runner(open_runner(app, db, need_code=False, create=False), work)
+
+
+def replay(
+    run_id: RunId, allow_nodes: AllowNodes = False, as_json: Json = False, app: App = None, db: Db = None
+) -> None:
+    """Run today's code against a run's record, with no effects.
+
+    No model is called. The exit code is 1 if there is a difference.
+    """
+    import sys
+    from contextlib import redirect_stdout
+
+    from waypost.cli import output, text
+
+    async def work(runner: "AsyncRunner") -> "Replay":
+        choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
+        return await runner.replay(run_id, allow_nodes=allow_nodes)
+
+    with redirect_stdout(sys.stderr):
+        found = with_runner(open_runner(app, db, need_code=True, create=False), work)
+    if as_json:
+        output.write_json(vars(found) | {"ok": found.ok})
+    else:
+        output.write(text.prose(str(found)))
+    raise typer.Exit(Exit.OK if found.ok else Exit.FAILED)
+
+
+def graph(
+    name: Annotated[str | None, typer.Argument(help="The workflow, if there are several.")] = None,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Print a workflow's graph as Mermaid."""
+    from waypost.cli import output, text
+
+    output.write(text.prose(choose(load_workflows(app), name).mermaid().rstrip()))

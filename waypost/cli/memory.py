@@ -1,0 +1,208 @@
+"""`waypost memory`: what is remembered of each user."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from waypost.cli.common import App, Db, Json, Yes, confirm, has_app, open_runner, read_stored, with_runner
+from waypost.cli.upkeep import Age
+from waypost.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.memory.long_term import Memory, MemoryItem
+
+T = TypeVar("T")
+Whose = Annotated[str | None, typer.Argument(metavar="USER", help="Whose memories.")]
+User = Annotated[str | None, typer.Option("--user", help="The same as USER.")]
+Kind = Annotated[str | None, typer.Option(help="Only facts (fact) or turns of conversations (episode).")]
+Thread = Annotated[str | None, typer.Option(help="The conversation that it came from.")]
+Topic = Annotated[str | None, typer.Option(help="Its subject.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(rich_markup_mode=None, no_args_is_help=True)
+
+    @group.callback()
+    def memory(app: App = None, db: Db = None) -> None:
+        """Add, search, export and erase users' memories."""
+
+    group.command("list")(list_)
+    for command in (add, search, history, export, delete, forget, prune, rebuild):
+        group.command()(command)
+    app.add_typer(group, name="memory")
+
+
+def add(
+    whose: Whose = None,
+    said: Annotated[str | None, typer.Argument(metavar="TEXT", help="What to remember.")] = None,
+    user: User = None,
+    kind: Annotated[str, typer.Option(help="fact or episode.")] = "fact",
+    key: Annotated[str | None, typer.Option(help="A fact replaces the older one with its key.")] = None,
+    pinned: Annotated[bool, typer.Option("--pinned", help="Put it in every prompt.")] = False,
+    thread: Thread = None,
+    topic: Topic = None,
+    at: Annotated[str | None, typer.Option(metavar="DATE", help="When it was said, in ISO form.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Remember something, and print its id."""
+    from waypost.cli import output
+
+    name, fact = _needed("USER TEXT", user, whose, said)
+    item = _embedding(
+        app,
+        db,
+        lambda m: m.add(name, fact, kind=kind, key=key, pinned=pinned, thread=thread, topic=topic, at=at),
+        create=True,
+    )
+    return output.write_json(item) if as_json else output.write(item.id)
+
+
+def search(
+    whose: Whose = None,
+    query: Annotated[str | None, typer.Argument(metavar="QUERY", help="What to look for.")] = None,
+    user: User = None,
+    k: Annotated[int, typer.Option("-k", "--limit", help="At most so many.")] = 5,
+    kind: Kind = None,
+    thread: Thread = None,
+    topic: Topic = None,
+    entity: Annotated[str | None, typer.Option(help="Someone or something that it names.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="DATE", help="Not before this, in ISO form.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="Before this, in ISO form.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Find a user's memories, best first."""
+    name, words = _needed("USER QUERY", user, whose, query)
+
+    def find(memory: "Memory") -> "Awaitable[list[MemoryItem]]":
+        return memory.search(
+            name, words, k, kind=kind, thread=thread, topic=topic, entity=entity, since=since, until=until
+        )
+
+    _write(_embedding(app, db, find), as_json)
+
+
+def list_(
+    whose: Whose = None,
+    user: User = None,
+    kind: Kind = None,
+    thread: Thread = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """List a user's current memories, oldest first."""
+    (name,) = _needed("USER", user, whose)
+    _write(read_stored(db, lambda runner: runner.memory.list(name, kind=kind, thread=thread)), as_json)
+
+
+def history(
+    whose: Whose = None,
+    id: Annotated[str | None, typer.Argument(help="A memory's id. By default, all replaced ones.")] = None,
+    user: User = None,
+    key: Annotated[str | None, typer.Option(help="The memory with this key.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """List what a memory said before."""
+    is_one = id is not None or None not in (user, whose)
+    name, *ids = _needed("USER ID" if is_one else "USER", user, whose, id)
+    _write(read_stored(db, lambda runner: runner.memory.history(name, *ids, key=key)), as_json)
+
+
+def export(
+    whose: Whose = None, user: User = None, as_json: Json = True, app: App = None, db: Db = None
+) -> None:
+    """Print all of a user's memories, with their history, as JSON."""
+    from waypost.cli import output
+
+    (name,) = _needed("USER", user, whose)
+    runner = open_runner(app, db, need_code=False, create=False)
+    output.write_json(with_runner(runner, lambda runner: runner.memory.export(name)))
+
+
+def delete(
+    whose: Whose = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The memory's id.")] = None,
+    user: User = None,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Delete one memory, with its history."""
+    from waypost.cli import output, text
+
+    name, which = _needed("USER ID", user, whose, id)
+    _embedding(app, db, lambda memory: memory.delete(name, which))
+    output.write(f"Deleted memory {text.word(which)}.")
+
+
+def forget(whose: Whose = None, user: User = None, yes: Yes = False, app: App = None, db: Db = None) -> None:
+    """Erase all of a user's memories."""
+    from waypost.cli import output, text
+
+    (name,) = _needed("USER", user, whose)
+    confirm(f"Erase all memories of {text.word(name)}, for good?", yes)
+    count = with_runner(open_runner(app, db, need_code=False, create=False), lambda r: r.memory.forget(name))
+    output.write(f"Erased {text.count(count, 'memory', 'memories')} of {text.word(name)}.")
+
+
+def prune(older_than: Age, whose: Whose = None, user: User = None, app: App = None, db: Db = None) -> None:
+    """Delete old, unused memories: one user's, or everyone's."""
+    from waypost.cli import output, text, values
+
+    seconds, name = values.age(older_than), _optional(user, whose)
+    count = _embedding(app, db, lambda memory: memory.prune(older_than=seconds, user=name))
+    output.write(f"Deleted {text.count(count, 'memory', 'memories')}.")
+
+
+def rebuild(whose: Whose = None, user: User = None, app: App = None, db: Db = None) -> None:
+    """Embed memories afresh: one user's, or everyone's."""
+    from waypost.cli import output, text
+
+    name = _optional(user, whose)
+    count = _embedding(app, db, lambda memory: memory.rebuild(name))
+    output.write(f"Embedded {text.count(count, 'memory', 'memories')}.")
+
+
+def _needed(form: str, *given: str | None) -> list[str]:
+    """The user may be named by the first argument or by --user."""
+    words = [each for each in given if each is not None]
+    if len(words) != len(form.split()):
+        raise InvalidInput(f"This command takes {form}. Put text with spaces in quotes.")
+    return words
+
+
+def _optional(*given: str | None) -> str | None:
+    return None if set(given) == {None} else _needed("USER", *given)[0]
+
+
+def _embedding(
+    app: str | None, db: str | None, work: "Callable[[Memory], Awaitable[T]]", create: bool = False
+) -> T:
+    """Work that touches vectors uses the embedder of the user's code, if there is code."""
+    runner = open_runner(app, db, need_code=has_app(app), create=create)
+    return with_runner(runner, lambda runner: work(runner.memory))
+
+
+def _write(items: "Sequence[MemoryItem]", as_json: bool) -> None:
+    from waypost.cli import output, text
+
+    if as_json:
+        return output.write_json(items)
+    if not items:
+        return output.note("There are no such memories.")
+    rows = [
+        (
+            item.id,
+            "replaced" if item.replaced_by else "pinned" if item.pinned else item.kind,
+            text.when(item.updated_at),
+            item.text,
+        )
+        for item in items
+    ]
+    return output.stdout().table(("ID", "KIND", "UPDATED", "TEXT"), rows, clip=False)

@@ -1,0 +1,233 @@
+"""Commands that start and steer runs: run, resume, recover, pause, cancel and fork."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from waypost.cli.common import (
+    App,
+    By,
+    Db,
+    Exit,
+    Json,
+    NoInput,
+    NoWait,
+    Quiet,
+    RunId,
+    choose,
+    open_runner,
+    with_runner,
+)
+from waypost.errors import Busy, InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.graphs.definition import Definition
+    from waypost.records import Run
+    from waypost.runs.runner import AsyncRunner
+
+Form = Literal["auto", "text", "json"]
+As = Annotated[
+    Form,
+    typer.Option("--as", help="How to read the input. auto: JSON if it is a workflow's and starts with {."),
+]
+AllowNodes = Annotated[
+    bool, typer.Option("--allow-nodes", help="Run your own nodes again, with any effects that bypass tools.")
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (run, resume, recover, pause, cancel, fork):
+        app.command()(command)
+
+
+def run(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME] INPUT",
+            help="The workflow, if there are several. Then text, a state as JSON, or - for standard input.",
+        ),
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option("--file", "-f", metavar="PATH", help="Read the input here.")
+    ] = None,
+    form: As = "auto",
+    user: Annotated[str | None, typer.Option(help="Whose run this is.")] = None,
+    thread: Annotated[str | None, typer.Option(help="Carry on this conversation.")] = None,
+    key: Annotated[str | None, typer.Option(help="The same key gives the same run, not a new one.")] = None,
+    context: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Data for instructions and tools.")
+    ] = None,
+    role: Annotated[list[str] | None, typer.Option(help="A role of the user. May be repeated.")] = None,
+    version: Annotated[str | None, typer.Option(help="One of the agent's versions.")] = None,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Start a run, and stay with it until it stops.
+
+    Exit codes: 0 completed, 1 failed, 2 bad input, 3 waiting for a person, 4 paused elsewhere, 130 Ctrl-C.
+    """
+    from waypost.cli import values
+    from waypost.cli.attending import Manner, attend
+
+    given = values.json_object(context, "--context")
+    runner = open_runner(app, db, need_code=True)
+
+    async def begin(runner: "AsyncRunner") -> "Run":
+        name, said = _split(words or [], file, runner)
+        definition = choose(runner.workflows.values(), name)
+        if said is None or said == "-":
+            said = values.read_text(file or "-", runner.settings.max_input_bytes)
+        if no_wait and runner.queue is None:
+            runner.queue = _NoQueue()
+        return await runner.start(
+            definition.name,
+            _input_for(definition, said, form),
+            user=user,
+            thread=thread,
+            key=key,
+            context=given,
+            roles=role or (),
+            version=version,
+        )
+
+    attend(runner, begin, Manner(app, db, by, as_json, not no_wait, not no_input, quiet))
+
+
+def resume(
+    run_id: RunId,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Go on with a paused, failed or crashed run."""
+    from waypost.cli.attending import Manner, attend
+
+    async def known(runner: "AsyncRunner") -> str:
+        found = await runner.get(run_id)
+        if not no_wait:
+            choose(runner.workflows.values(), found.workflow)
+        return found.id
+
+    async def begin(runner: "AsyncRunner") -> "Run":
+        try:
+            return await runner.resume(run_id, wait=False)
+        except Busy:
+            # An owner on another host may be dead all the same. Waiting finds out, when its lease ends.
+            return await runner.resume(run_id, wait=not no_wait)
+
+    runner = open_runner(app, db, need_code=not no_wait, create=False)
+    attend(runner, begin, Manner(app, db, by, as_json, not no_wait, not no_input, quiet), known=known)
+
+
+def recover(as_json: Json = False, app: App = None, db: Db = None) -> None:
+    """Resume every run that has no live owner."""
+    import sys
+    from contextlib import redirect_stdout
+
+    from waypost.cli import output, text
+    from waypost.cli.attending import exit_code
+    from waypost.cli.listing import write_runs
+
+    async def work(runner: "AsyncRunner") -> "tuple[list[Run], int]":
+        return await runner.recover(), len(await runner.due())
+
+    with redirect_stdout(sys.stderr):
+        runs, stranded = with_runner(open_runner(app, db, need_code=True), work)
+    write_runs(runs, as_json, "No run was recovered.")
+    if stranded:
+        output.note(f"{text.count(stranded, 'run')} could not go on with this code. See the warnings above.")
+    codes = {exit_code(each) for each in runs} | ({Exit.UNFINISHED} if stranded else set())
+    raise typer.Exit(min(codes - {Exit.OK}, default=Exit.OK))
+
+
+def pause(run_id: RunId, as_json: Json = False, app: App = None, db: Db = None) -> None:
+    """Stop a run before its next call."""
+    from waypost.cli import output
+    from waypost.cli.common import command_line
+
+    found = with_runner(open_runner(app, db, need_code=False, create=False), lambda r: r.pause(run_id))
+    if as_json:
+        return output.write_json(output.run_data(found))
+    state = "will pause before its next call" if found.status == "running" else f"is {found.status}"
+    return output.write(f"Run {found.id} {state}. To go on: {command_line(f'resume {found.id}', app, db)}")
+
+
+def cancel(run_id: RunId, by: By = None, as_json: Json = False, app: App = None, db: Db = None) -> None:
+    """End a run for good. What it has done stays done."""
+    from waypost.cli import output
+
+    found = with_runner(
+        open_runner(app, db, need_code=False, create=False), lambda r: r.cancel(run_id, by=by)
+    )
+    if as_json:
+        return output.write_json(output.run_data(found))
+    return output.write(f"Run {found.id} is cancelled.")
+
+
+def fork(
+    run_id: RunId,
+    at: Annotated[int, typer.Option(metavar="TURN", help="How many turns to keep.")] = 0,
+    input: Annotated[
+        str | None, typer.Option(help="A new input, or after turn 0 what the user says at that point.")
+    ] = None,
+    form: As = "auto",
+    model: Annotated[str | None, typer.Option(help="Go on with this model.")] = None,
+    allow_nodes: AllowNodes = False,
+    by: By = None,
+    no_wait: NoWait = False,
+    no_input: NoInput = False,
+    quiet: Quiet = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Branch a run from a turn, without repeating its writes."""
+    from waypost.cli.attending import Manner, attend
+
+    async def begin(runner: "AsyncRunner") -> "Run":
+        definition = choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
+        given = None if input is None else _input_for(definition, input, form)
+        return await runner.fork(run_id, at, input=given, model=model, allow_nodes=allow_nodes, wait=False)
+
+    runner = open_runner(app, db, need_code=True, create=False)
+    attend(runner, begin, Manner(app, db, by, as_json, not no_wait, not no_input, quiet))
+
+
+class _NoQueue:
+    """Leaves a run in the database alone, where servers and workers look too."""
+
+    async def put(self, run: object) -> None:
+        pass
+
+
+def _split(words: list[str], file: str | None, runner: "AsyncRunner") -> tuple[str | None, str | None]:
+    """The workflow's name and the input, from what was typed."""
+    if len(words) > (1 if file else 2):
+        raise InvalidInput(
+            "There is both --file and an input. Give one."
+            if file
+            else 'There are too many arguments. Put the input in quotes: waypost run [NAME] "some text".'
+        )
+    if file:
+        return (words[0] if words else None), None
+    if not words or (len(words) == 1 and words[0] in runner.workflows):
+        raise InvalidInput("There is no input. Give text in quotes, --file PATH, or - for standard input.")
+    return (words[0] if len(words) == 2 else None), words[-1]
+
+
+def _input_for(definition: "Definition", said: str, form: Form) -> Any:
+    from waypost.cli import values
+    from waypost.graphs.workflow import Workflow
+
+    is_state = form == "auto" and isinstance(definition, Workflow) and said.lstrip().startswith("{")
+    return values.from_json(said, "The input") if form == "json" or is_state else said

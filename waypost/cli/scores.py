@@ -1,0 +1,71 @@
+"""How each version of a workflow has done, from the stored runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from waypost.plain import loads
+from waypost.records import ENDED, Usage
+from waypost.storage.database import Row, Tx
+from waypost.storage.runs import searchable
+
+if TYPE_CHECKING:
+    from waypost.graphs.versions import Versions
+    from waypost.runs.runner import AsyncRunner
+
+Score = dict[str, Any]
+
+
+async def by_version(runner: "AsyncRunner", workflow: str | None) -> list[Score]:
+    """Forks are left out: they are experiments, which may have had another model or input."""
+    where = "parent IS NULL" + ("" if workflow is None else " AND workflow = :name")
+
+    def read(tx: Tx) -> tuple[list[Row], list[Row]]:
+        runs = f"SELECT id, workflow, version, status, usage FROM runs WHERE {where} ORDER BY created_at"
+        joined = "events JOIN runs ON runs.id = run_id"
+        rated = f"SELECT run_id, data FROM {joined} WHERE type = 'feedback' AND {where}"
+        return tx.all(runs, name=searchable(workflow)), tx.all(rated, name=searchable(workflow))
+
+    runs, rated = await runner.services.store.db.read(read)
+    ratings, groups = defaultdict(list), defaultdict(list)
+    for row in rated:
+        ratings[row["run_id"]].append(loads(row["data"])["score"])
+    for row in runs:
+        groups[row["workflow"], row["version"]].append(row)
+    return [_score(*key, rows, ratings) for key, rows in groups.items()]
+
+
+def with_roles(scores: list[Score], files: "Mapping[str, Versions]") -> list[Score]:
+    """Mark the live version and the canary, and add the versions that have had no run."""
+    found = {(score["workflow"], score["version"]): score for score in scores}
+    for name, versions in files.items():
+        file = versions.file
+        for version in file.versions:
+            found.setdefault((name, version), _score(name, version, [], {}))
+        if file.canary and file.canary.share:
+            found[name, file.canary.version]["role"] = f"canary, {file.canary.share * 100:g}%"
+        found[name, file.live]["role"] = "live"
+    return sorted(found.values(), key=lambda score: score["workflow"])
+
+
+def _score(workflow: str, version: str | None, runs: list[Row], ratings: Mapping[str, list[float]]) -> Score:
+    ended = [run for run in runs if run["status"] in ENDED]
+    used = [Usage(*loads(run["usage"])) for run in ended]
+    rated = [fmean(ratings[run["id"]]) for run in runs if run["id"] in ratings]
+    return {
+        "workflow": workflow,
+        "version": version,
+        "role": None,
+        "runs": len(runs),
+        "ended": len(ended),
+        "completion": _mean(run["status"] == "completed" for run in ended),
+        "turns": _mean(usage.turns for usage in used),
+        "cost": _mean(usage.cost for usage in used),
+        "feedback": _mean(rated),
+        "rated": len(rated),
+    }
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    return fmean(found) if (found := list(values)) else None

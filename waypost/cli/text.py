@@ -1,0 +1,87 @@
+"""Text for a terminal. What comes from users, models and tools stays text: it can neither style nor hide."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from waypost.plain import plain, shorten
+from waypost.records import Usage
+
+_NOT_PLAIN = re.compile(r"[^\x20-\x7e\n\u4e00-\u9fff]")
+_JOINERS = "\u200c\u200d"
+# Unicode counts these as letters or marks, but they draw nothing.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
+
+
+def _is_hidden(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def _escape(character: str) -> str:
+    return r"\u007f" if character == "\x7f" else json.dumps(character)[1:-1]
+
+
+def prose(text: str) -> str:
+    """Text to read, with its lines. Control characters are spelled out, but not the joiners of words."""
+
+    def shown(found: re.Match[str]) -> str:
+        return _escape(found[0]) if _is_hidden(found[0]) and found[0] not in f"\t{_JOINERS}" else found[0]
+
+    return _NOT_PLAIN.sub(shown, text.replace("\r\n", "\n"))
+
+
+def exact(text: str) -> str:
+    """Text to approve: every character that cannot be seen is spelled out, as JSON would."""
+    return _NOT_PLAIN.sub(lambda c: _escape(c[0]) if _is_hidden(c[0]) or _BLANK.match(c[0]) else c[0], text)
+
+
+def line(text: str, length: int | None = None) -> str:
+    """Text on one line, of at most `length` characters."""
+    flat = prose(" ".join((text[: length * 8] if length else text).split()))
+    return shorten(flat, length) if length else flat
+
+
+def literal(value: Any, indent: int | None = None) -> str:
+    """JSON that reads back as the same value, and is safe to look at."""
+    return exact(json.dumps(value, ensure_ascii=False, indent=indent, default=plain))
+
+
+def brief(value: Any, length: int | None = None) -> str:
+    return line(value if isinstance(value, str) else literal(value), length)
+
+
+def word(name: str) -> str:
+    """A name, in quotes unless it is a plain word."""
+    return name if re.fullmatch(r"[\w.:/-]+", name) and exact(name) == name else literal(name)
+
+
+def call(tool: str, args: Any) -> str:
+    if not isinstance(args, Mapping):
+        return f"{word(tool)}({'' if args is None else literal(args)})"
+    return f"{word(tool)}({', '.join(f'{word(name)}={literal(value)}' for name, value in args.items())})"
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
+
+
+def used(usage: Usage) -> str:
+    parts = [
+        count(usage.model_calls, "model call"),
+        count(usage.tool_calls, "tool call"),
+        count(usage.tokens, "token"),
+    ]
+    return ", ".join([*parts, *([dollars(usage.cost)] if usage.cost else [])])

@@ -1,0 +1,127 @@
+"""Commands for looking after a deployment: feedback, versions, prune and erase-user."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from waypost.cli.common import (
+    App,
+    By,
+    Db,
+    Json,
+    RunId,
+    Yes,
+    choose,
+    confirm,
+    has_app,
+    load_workflows,
+    open_runner,
+    read_stored,
+    with_runner,
+)
+from waypost.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.graphs.versions import Versions
+
+Age = Annotated[str, typer.Option("--older-than", metavar="AGE", help="Such as 12h, 30d or 8w.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command(context_settings={"ignore_unknown_options": True})(feedback)  # A score may be -1.
+    for command in (versions, prune, erase_user):
+        app.command()(command)
+
+
+def feedback(
+    run_id: RunId,
+    score: Annotated[float, typer.Argument(help="Such as 1 for good and 0 for bad.")],
+    comment: Annotated[str | None, typer.Option(help="Why.")] = None,
+    by: By = None,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Rate a run."""
+    from waypost.cli import output
+
+    runner = open_runner(app, db, need_code=False, create=False)
+    with_runner(runner, lambda runner: runner.feedback(run_id, score, comment=comment, by=by))
+    output.write(f"Run {run_id} is rated {score:g}.")
+
+
+def versions(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[rollback] [AGENT]", help="By default, every agent.")
+    ] = None,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Compare an agent's versions, or roll one back.
+
+    `rollback` stops the canary, or without one makes the version before the live one live.
+    """
+    from waypost.cli import output, scores, text
+
+    match words or []:
+        case ["rollback", *named] if len(named) < 2:
+            agent = choose(load_workflows(app), next(iter(named), None))
+            if (file := getattr(agent, "versions", None)) is None:
+                raise InvalidInput(f"{agent.name} has no file of versions. Give it one with versions=PATH.")
+            done = file.roll_back()
+            return (
+                output.write_json({"workflow": agent.name, "done": done})
+                if as_json
+                else output.write(text.line(done))
+            )
+        case [_, _, *_]:
+            raise InvalidInput("That is not understood. Use `versions [AGENT]` or `versions rollback AGENT`.")
+    name = words[0] if words else None
+    parts = load_workflows(app) if has_app(app) else []
+    files: dict[str, Versions] = {
+        each.name: file
+        for each in parts
+        if (file := getattr(each, "versions", None)) and name in (None, each.name)
+    }
+    rows = scores.with_roles(read_stored(db, lambda runner: scores.by_version(runner, name)), files)
+    if as_json:
+        return output.write_json(rows)
+    if not rows:
+        return output.note(f"There are no runs{f' of {name}' if name else ''} to compare.")
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        forms = {"completion": "{:.0%}", "turns": "{:.1f}", "cost": "${:.4f}"}
+        means = ["-" if row[key] is None else form.format(row[key]) for key, form in forms.items()]
+        rating = f"{row['feedback']:.2f} ({row['rated']})" if row["rated"] else "-"
+        return [row["workflow"], row["version"] or "-", str(row["runs"]), *means, rating, row["role"] or ""]
+
+    head = ("AGENT", "VERSION", "RUNS", "COMPLETED", "TURNS", "COST", "FEEDBACK", "ROLE" if files else "")
+    return output.stdout().table(head, map(cells, rows))
+
+
+def prune(older_than: Age, as_json: Json = False, app: App = None, db: Db = None) -> None:
+    """Delete old ended runs.
+
+    A thread with a newer or unfinished run stays whole, and so does one with an unsettled write.
+    """
+    from waypost.cli import output, text, values
+
+    seconds = values.age(older_than)
+    count = with_runner(open_runner(app, db, need_code=False, create=False), lambda r: r.prune(seconds))
+    output.write(text.literal({"deleted": count}) if as_json else f"Deleted {text.count(count, 'run')}.")
+
+
+def erase_user(
+    user: Annotated[str, typer.Argument(help="The user's id.")],
+    yes: Yes = False,
+    as_json: Json = False,
+    app: App = None,
+    db: Db = None,
+) -> None:
+    """Cancel and erase all of a user's runs and memories."""
+    from waypost.cli import output, text
+
+    confirm(f"Erase all runs and memories of {text.word(user)}, for good?", yes)
+    count = with_runner(open_runner(app, db, need_code=False, create=False), lambda r: r.erase_user(user))
+    said = f"Erased {text.count(count, 'run')} and all memories of {text.word(user)}."
+    output.write(text.literal({"erased": count}) if as_json else said)

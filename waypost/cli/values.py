@@ -1,0 +1,103 @@
+"""Reading what a person gives: JSON, files, ages, and values for a request."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from waypost.errors import InvalidInput
+from waypost.records import Request
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def from_json(given: str, what: str) -> Any:
+    def refuse(name: str) -> None:
+        raise ValueError(f"{name} is not a number")
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a name stands twice in one object")
+        return found
+
+    try:
+        return json.loads(given, parse_constant=refuse, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise InvalidInput(f"{what} is nested too deeply. Flatten it.") from None
+    except ValueError as error:
+        raise InvalidInput(
+            f"""{what} is not valid JSON ({error}). Write it like '{{"name": "value"}}', with plain quotes."""
+        ) from None
+
+
+def json_object(given: str | None, what: str) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if not isinstance(value := from_json(given, what), dict):
+        raise InvalidInput(f"""{what} takes a JSON object, such as '{{"name": "value"}}'.""")
+    return value
+
+
+def json_or_text(given: str) -> Any:
+    with suppress(InvalidInput):
+        return from_json(given, "The value")
+    return given
+
+
+def read_text(path: str, limit: int) -> str:
+    """A file, or with "-" standard input."""
+    name = "Standard input" if path == "-" else path
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).expanduser().open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise InvalidInput(
+            f"{name} is over the limit of {limit:,} bytes. Shorten it, or raise the setting max_input_bytes."
+        )
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig")).rstrip("\n")
+    raise InvalidInput(f"{name} is not UTF-8 text. Save it as UTF-8.")
+
+
+def age(given: str) -> float:
+    """Seconds. A bare number is refused: taking days for seconds would delete what should be kept."""
+    if given.strip() == "0":
+        return 0.0
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", given.strip())):
+        raise InvalidInput(f"{given!r} is not an age. Give a number and s, m, h, d or w, such as 30d.")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+def answer_for(request: Request, given: str) -> Any:
+    """An agent is answered in text. An `interrupt()` may want any value, so JSON is read as such."""
+    return _fitting(request.schema or {}, given, None) if request.about == "interrupt" else given
+
+
+def argument_names(request: Request) -> list[str]:
+    proposed = request.args if isinstance(request.args, Mapping) else {}
+    return list(dict.fromkeys([*proposed, *(request.schema or {}).get("properties", ())]))
+
+
+def with_argument(request: Request, args: Mapping[str, Any], name: str, given: str) -> dict[str, Any]:
+    """`args` with one changed. Text stays text, so an order "1042" does not become a number."""
+    if name not in (names := argument_names(request)):
+        raise InvalidInput(
+            f"Request {request.id} has no argument {name!r}. It has: {', '.join(names) or 'none'}."
+        )
+    schema = (request.schema or {}).get("properties", {}).get(name)
+    return {**args, name: _fitting(schema if isinstance(schema, Mapping) else {}, given, args.get(name))}
+
+
+def _fitting(schema: Mapping[str, Any], given: str, before: Any) -> Any:
+    declared = [each.get("type") for each in schema.get("anyOf", [schema]) if isinstance(each, Mapping)]
+    types = {name for each in declared if each for name in ([each] if isinstance(each, str) else each)}
+    if "null" in types and given == "null":
+        return None
+    is_text = types - {"null"} == {"string"} or (isinstance(before, str) and (not types or "string" in types))
+    return given if is_text else json_or_text(given)

@@ -1,0 +1,1 @@
+"""What `waypost demo` runs: a small shop, its support agent, and a process that is killed."""
