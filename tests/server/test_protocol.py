@@ -1,0 +1,241 @@
+"""LangGraph's own clients against the server."""
+
+import asyncio
+
+import httpx
+import pytest
+from langgraph.pregel.remote import RemoteException, RemoteGraph
+from langgraph.types import Command
+from langgraph_sdk import get_client
+
+from tests.server.shop import effects
+from tests.server.support import ADMIN, process
+
+APPROVE = {"decisions": [{"type": "approve"}]}
+
+
+def says(text):
+    return {"messages": [{"role": "user", "content": text}]}
+
+
+def edit(**args):
+    return {"decisions": [{"type": "edit", "edited_action": {"name": "refund", "args": args}}]}
+
+
+async def paused(server, text, who="admin", assistant="support"):
+    """A client, a thread that waits, and its interrupts."""
+    client = server.sdk(who)
+    thread = (await client.threads.create())["thread_id"]
+    given = {"task": text} if assistant == "transfer" else says(text)
+    return client, thread, (await client.runs.wait(thread, assistant, input=given))["__interrupt__"]
+
+
+async def resume(server, thread, value, who="admin", assistant="support", **more):
+    body = {"assistant_id": assistant, "command": {"resume": value}, **more}
+    return await server.post(who, f"/threads/{thread}/runs/wait", body)
+
+
+async def test_the_sdk_and_remote_graph_pass_two_gates_on_a_real_process(tmp_path):
+    with process(tmp_path) as served:
+        client = get_client(url=served.url, api_key=ADMIN)
+        assert "support" in [each["assistant_id"] for each in await client.assistants.search()]
+        thread = (await client.threads.create())["thread_id"]
+        (first,) = (await client.runs.wait(thread, "support", input=says("twice")))["__interrupt__"]
+        assert first["value"]["action_requests"][0]["args"] == {"order_id": "1042", "amount": 100}
+        assert first["value"]["review_configs"][0]["allowed_decisions"] == ["approve", "edit", "reject"]
+        assert (await client.threads.get(thread))["status"] == "interrupted"
+        assert effects() == []
+
+        changed = {"resume": edit(order_id="1042", amount=10)}
+        parts = [part async for part in client.runs.stream(thread, "support", command=changed)]
+        (second,) = parts[-1].data["__interrupt__"]
+        assert effects() == ["refund 1042 10"]
+        run = await client.runs.create(thread, "support", command={"resume": {second["id"]: APPROVE}})
+        assert (await client.runs.join(thread, run["run_id"]))["messages"][-1]["content"] == "Done: Sent."
+        assert (await client.runs.get(thread, run["run_id"]))["status"] == "success"
+        assert effects() == ["refund 1042 10", "mail done"]
+
+        remote = RemoteGraph("support", url=served.url, api_key=ADMIN)
+        config = {"configurable": {"thread_id": "远程 1"}}
+        assert "__interrupt__" in remote.invoke(says("twice"), config)
+        (gate,) = remote.get_state(config).interrupts
+        assert gate.value["action_requests"][0]["name"] == "refund"
+        (gate,) = (await remote.ainvoke(Command(resume=APPROVE), config))["__interrupt__"]
+        done = remote.invoke(Command(resume={gate["id"]: APPROVE}), config)
+        assert done["messages"][-1]["content"] == "Done: Sent."
+        assert remote.get_state(config).next == ()
+        assert effects()[2:] == ["refund 1042 100", "mail done"]
+        assert "approve" in remote.get_graph().nodes
+        assert remote.invoke(says("no thread"))["messages"][-1]["content"] == "You said: no thread"
+
+
+@pytest.mark.parametrize("naming", ["nothing", "interrupt", "checkpoint"])
+async def test_a_resume_sent_twice_never_decides_the_next_request(server, naming):
+    client, thread, (first,) = await paused(server, "twice")
+    value = {first["id"]: APPROVE} if naming == "interrupt" else APPROVE
+    more = (
+        {"checkpoint": (await client.threads.get_state(thread))["checkpoint"]}
+        if naming == "checkpoint"
+        else {}
+    )
+    (second,) = (await resume(server, thread, value, **more)).json()["__interrupt__"]
+
+    again = await resume(server, thread, value, **more)
+    assert again.status_code == 409
+    assert second["id"] in again.json()["detail"]
+    assert effects() == ["refund 1042 100"]
+
+    latest = (await client.threads.get_state(thread))["checkpoint"]
+    assert (await resume(server, thread, APPROVE, checkpoint=latest)).status_code == 200
+    assert effects() == ["refund 1042 100", "mail done"]
+
+
+async def test_of_many_resumes_at_once_one_counts(server):
+    _, thread, _ = await paused(server, "twice")
+    replies = await asyncio.gather(*(resume(server, thread, APPROVE) for _ in range(8)))
+    assert sorted(reply.status_code for reply in replies) == [200] + [409] * 7
+    assert effects() == ["refund 1042 100"]
+
+
+async def test_a_later_run_on_the_thread_is_not_its_first_pause(server):
+    client, thread, _ = await paused(server, "refund")
+    await resume(server, thread, APPROVE)
+    await client.runs.wait(thread, "support", input=says("mail hello"))
+    assert (await resume(server, thread, APPROVE)).status_code == 409
+    assert effects() == ["refund 1042 100"]
+
+
+async def test_the_decisions_of_one_resume_are_taken_all_or_none(server):
+    _, thread, (pause,) = await paused(server, "both")
+    assert [action["name"] for action in pause["value"]["action_requests"]] == ["refund", "send_mail"]
+    for wrong in (
+        [{"type": "approve"}],
+        [{"type": "approve"}, {"type": "edit", "edited_action": {"args": {"text": 5}}}],
+        [{"type": "approve"}, {"type": "edit", "edited_action": {"name": "refund", "args": {"text": "a"}}}],
+        [{"type": "approve", "args": {"amount": 1}}, {"type": "approve"}],
+        [{"type": "approve"}, "yes"],
+    ):
+        assert (await resume(server, thread, {"decisions": wrong})).status_code == 422
+    assert len(await server.runner.pending()) == 2
+
+    await resume(server, thread, {"decisions": [{"type": "approve"}, {"type": "reject", "message": "no"}]})
+    assert effects() == ["refund 1042 100"]
+
+
+async def test_an_unknown_outcome_cannot_be_approved(server):
+    _, thread, (pause,) = await paused(server, "ship")
+    assert "action_requests" not in pause["value"]
+    assert (await resume(server, thread, APPROVE)).status_code == 422
+    done = await resume(server, thread, {"outcome": "happened", "result": "Parcel 9"})
+    assert "Parcel 9" in done.json()["messages"][-1]["content"]
+    assert effects() == ["ship 7"]
+
+
+async def test_a_user_resumes_their_question_and_nothing_else(server):
+    _, thread, (pause,) = await paused(server, "ask", "ann")
+    assert pause["value"] == {"question": "Which order?"}
+    assert (await resume(server, thread, "1042", "bob")).status_code == 404
+    assert "1042" in (await resume(server, thread, "1042", "ann")).json()["messages"][-1]["content"]
+
+    for text, assistant, value in [
+        ("refund", "support", APPROVE),
+        ("refund", "hasty", "go on"),
+        ("ship", "support", {"outcome": "retry"}),
+        ("pay", "transfer", "yes"),
+    ]:
+        _, thread, (pause,) = await paused(server, text, "ann", assistant)
+        for sent in (value, {pause["id"]: value}):
+            assert (await resume(server, thread, sent, "ann", assistant)).status_code == 403
+        nothing = await server.post("ann", f"/threads/{thread}/runs", {"assistant_id": assistant})
+        assert nothing.status_code == 422
+    assert effects() == ["ship 7"]
+
+
+async def test_a_workflows_state_and_interrupt_come_through(server):
+    client, thread, (pause,) = await paused(server, "pay", assistant="transfer")
+    state = await client.threads.get_state(thread)
+    assert (state["values"], state["next"], pause["value"]) == (
+        {"task": "pay"},
+        ["confirm"],
+        "Send the money?",
+    )
+    stream = client.runs.stream(
+        thread, "transfer", command={"resume": "no"}, stream_mode=["values", "updates"]
+    )
+    last = {part.event: part.data async for part in stream}
+    assert last["values"] == last["updates"]["transfer"] == {"task": "pay", "reply": "no"}
+
+
+async def test_threads_belong_to_their_user(server):
+    ann, bob = server.sdk("ann"), server.sdk("bob")
+    for client, text in ((ann, "mine"), (bob, "his")):
+        await client.threads.create(thread_id="t", metadata={"topic": text})
+        await client.runs.wait("t", "support", input=says(text))
+    await ann.runs.wait("t", "support", input=says("more"))
+    await ann.threads.create(thread_id="empty")
+
+    assert [each["thread_id"] for each in await ann.threads.search()] == ["empty", "t"]
+    assert await ann.threads.search(metadata={"topic": "his"}) == []
+    (found,) = await bob.threads.search(metadata={"graph_id": "support"}, status="idle")
+    assert [each["content"] for each in found["values"]["messages"]] == ["his", "You said: his"]
+    newer, older = await ann.threads.get_history("t")
+    assert [len(each["values"]["messages"]) for each in (newer, older)] == [4, 2]
+    assert newer["parent_checkpoint"] == older["checkpoint"]
+    assert await ann.threads.get_history("t", before=newer["checkpoint"]) == [older]
+    assert (await server.post("ann", "/threads", {"thread_id": "t"})).status_code == 409
+
+    for_ann = {"x-waypost-user": "ann"}
+    assert len(await server.sdk("admin", headers=for_ann).runs.list("t")) == 2
+    with pytest.raises(httpx.HTTPStatusError, match="Only an admin"):
+        await server.sdk("bob", headers=for_ann).threads.get("t")
+
+
+async def test_a_failed_or_cancelled_run_is_never_a_result(server):
+    client = server.sdk("ann")
+    with pytest.raises(Exception, match=r"RunFailed.*the model broke"):
+        await client.runs.wait(None, "support", input=says("fail"))
+    with pytest.raises(RemoteException, match="the model broke"):
+        await RemoteGraph("support", client=client).ainvoke(says("fail"))
+    run = await client.runs.create("t", "support", input=says("hold never"), if_not_exists="create")
+    assert (
+        await server.post("ann", "/threads/t/runs", {"assistant_id": "support", "input": "b"})
+    ).status_code == 409
+    await client.runs.cancel("t", run["run_id"], wait=True)
+    assert (await client.runs.join("t", run["run_id"]))["__error__"]["error"] == "RunCancelled"
+
+
+async def test_tokens_add_up_to_the_answer_once(server):
+    remote = RemoteGraph("support", client=server.sdk("ann"))
+    chunks = [chunk async for chunk, _ in remote.astream(says("one two 三"), stream_mode="messages")]
+    assert len(chunks) > 3
+    assert "".join(chunk["content"] for chunk in chunks) == "You said: one two 三"
+
+
+async def test_a_stream_goes_on_from_any_of_its_ids(server):
+    modes = ["values", "updates", "messages-tuple", "custom"]
+    run = await server.run("admin", "refund", thread="t")
+    path = f"/threads/t/runs/{run.id}/stream?{httpx.QueryParams({'stream_mode': modes})}"
+    whole = await server.frames("admin", "GET", path)
+    assert "__interrupt__" in whole[-1][2]
+    for number, (id, _, _) in enumerate(whole):
+        assert await server.frames("admin", "GET", path, last=id) == whole[number + 1 :]
+
+
+async def test_what_is_not_supported_is_refused_by_name(server):
+    for name, value in {
+        "webhook": "/hook",
+        "multitask_strategy": "enqueue",
+        "stream_mode": "debug",
+        "after_seconds": 5,
+        "on_disconnect": "cancel",
+        "config": {"configurable": {"model": "other"}},
+        "command": {"goto": "execute"},
+        "checkpoint": {"checkpoint_id": "old"},
+        "made_up": 1,
+    }.items():
+        reply = await server.post("admin", "/runs", {"assistant_id": "support", "input": "hi", name: value})
+        assert reply.status_code == 422
+        assert name in reply.json()["detail"]
+    assert await server.runner.runs() == []
+    with pytest.raises(httpx.HTTPStatusError, match="does not serve this path"):
+        await server.sdk("admin").threads.update_state("t", {"messages": []})

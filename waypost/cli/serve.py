@@ -1,0 +1,129 @@
+"""`waypost serve` and `waypost token`."""
+
+import json
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from waypost.cli.common import App, Db, Json, open_runner, with_runner
+from waypost.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.runs.runner import AsyncRunner
+
+
+class Role(StrEnum):
+    user = "user"
+    approver = "approver"
+    admin = "admin"
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(serve)
+    tokens = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Manage the server's tokens.")
+    tokens.command("create")(create_token)
+    tokens.command("list")(list_tokens)
+    tokens.command("revoke")(revoke_token)
+    app.add_typer(tokens, name="token")
+
+
+def serve(
+    app: App = None,
+    db: Db = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default: 8000. 0 takes a free one.")
+    ] = None,
+    worker: Annotated[
+        bool, typer.Option(help="With Redis, --no-worker leaves runs to `waypost worker`.")
+    ] = True,
+) -> None:
+    """Serve the HTTP API and the approval console. The admin token is WAYPOST_TOKEN, or a new one."""
+    from waypost.server import process
+    from waypost.storage.tokens import new_secret
+
+    runner = open_runner(app, db, need_code=True, log_level="info")
+    settings = runner.settings
+    token = settings.token.get_secret_value().strip() if settings.token else new_secret()
+
+    def announce(address: str) -> None:
+        made = f"\nAdmin token: {token}\nIt lasts until the server stops. Set WAYPOST_TOKEN to keep one."
+        print(f"Waypost is serving at {address}{'' if settings.token else made}", flush=True)
+
+    where = host or settings.server.host, settings.server.port if port is None else port
+    with_runner(runner, lambda runner: process.serve(runner, *where, token, worker, announce))
+
+
+def create_token(
+    name: Annotated[
+        str, typer.Argument(help="Who holds it: the `user` of its runs and the `by` of its decisions.")
+    ],
+    role: Annotated[Role, typer.Option(help="What it may do on the server.")] = Role.user,
+    run_role: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A role that its runs' tools see. Repeat for more."),
+    ] = None,
+    context: Annotated[str, typer.Option(metavar="JSON", help="The context of its runs.")] = "{}",
+    days: Annotated[
+        float | None, typer.Option(help="How long it lasts. Default: until it is revoked.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Make a token, and print its secret. Only a hash is stored."""
+    from waypost.plain import dumps, plain
+    from waypost.server import credentials
+
+    given = _object(context)
+    token, secret = with_runner(
+        open_runner(None, db, need_code=False),
+        lambda runner: credentials.create(
+            runner.services.store.db, name, role.value, run_role or (), given, days
+        ),
+    )
+    print(dumps(plain(token) | {"secret": secret}) if as_json else secret)
+    if not as_json:
+        typer.echo(f"That is token {token.id}, with the role {token.role}. It is not shown again.", err=True)
+
+
+def list_tokens(db: Db = None, as_json: Json = False) -> None:
+    """List the stored tokens, without their secrets."""
+    from waypost.plain import dumps, plain
+    from waypost.storage import tokens
+
+    found = with_runner(
+        open_runner(None, db, need_code=False), lambda runner: runner.services.store.db.read(tokens.listed)
+    )
+    if as_json or not found:
+        print(dumps(plain(found)) if as_json else "No tokens. `waypost token create NAME` makes one.")
+        return
+    print(f"{'ID':<14}{'ROLE':<10}{'EXPIRES':<12}NAME")
+    for token in found:
+        expires = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "never"
+        print(
+            f"{token.id:<14}{token.role:<10}{expires:<12}{token.name if token.name.isprintable() else repr(token.name)}"
+        )
+
+
+def revoke_token(
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="As `waypost token list` shows it.")],
+    db: Db = None,
+) -> None:
+    """Delete a token, and end its sessions in the console."""
+    from waypost.storage import tokens
+
+    async def revoke(runner: "AsyncRunner") -> None:
+        await runner.services.store.db.write(lambda tx: tokens.revoke(tx, token_id), "token")
+
+    with_runner(open_runner(None, db, need_code=False), revoke)
+    print(f"Token {token_id} is revoked.")
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise InvalidInput("""--context is not a JSON object. Write one like '{"shop": "north"}'.""")

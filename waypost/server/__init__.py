@@ -1,0 +1,21 @@
+"""The HTTP server and the approval console."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from waypost.runs.runner import AsyncRunner
+
+__all__ = ["create_app"]
+
+
+def create_app(runner: "AsyncRunner", *, token: str | None = None, worker: bool = True) -> "FastAPI":
+    """The API and the console as an ASGI app. Its lifespan drives the runner's runs, and closes it at the end.
+
+    token: an admin token besides the stored ones. By default it is the setting `token`.
+    worker: with False, it only takes runs in, and leaves them to workers on Redis.
+    """
+    from waypost.server.app import build
+
+    return build(runner, token, worker)

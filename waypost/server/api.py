@@ -1,0 +1,275 @@
+"""Waypost's own endpoints: runs, the inbox, decisions, usage, memory and tokens."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from sse_starlette import EventSourceResponse
+
+from waypost.plain import plain
+from waypost.records import Event, Status, ToolCall
+from waypost.runs.audit import audit
+from waypost.server import credentials, shapes, streams
+from waypost.server.service import Served, Who
+from waypost.server.shapes import RequestView, RunSummary, RunView
+from waypost.storage import reads, tokens
+from waypost.storage.listings import Day
+from waypost.storage.memories import MemoryItem
+
+router = APIRouter(prefix="/api")
+
+Limit = Annotated[int, Query(ge=1, le=500)]
+Seq = Annotated[int, Query(ge=0, lt=2**31, description="The number of the last event that you have.")]
+User = Annotated[str | None, Query(description="Another user than the token's, for those who may.")]
+
+
+@router.get("/me", tags=["tokens"])
+async def me(caller: Who) -> dict[str, Any]:
+    """Who this token stands for."""
+    return {"name": caller.name, "role": caller.token.role, "roles": caller.token.roles}
+
+
+@router.get("/workflows", tags=["runs"])
+async def list_workflows(service: Served) -> list[shapes.Workflow]:
+    return [
+        shapes.Workflow(name=name, kind=type(each).__name__.lower(), description=each.description)
+        for name, each in service.runner.workflows.items()
+    ]
+
+
+# Runs
+
+
+@router.post("/runs", status_code=202, tags=["runs"])
+async def start_run(
+    body: shapes.NewRun, service: Served, caller: Who, request: Request, response: Response
+) -> RunSummary:
+    """Store a run and return at once. A full queue answers 429."""
+    run = await service.start(caller, **dict(body))
+    response.headers["Location"] = f"{request.scope.get('root_path', '')}/api/runs/{run.id}"
+    return RunSummary.of(run)
+
+
+@router.post("/runs/stream", response_class=EventSourceResponse, tags=["runs"])
+async def start_and_stream_run(
+    body: shapes.NewRun, service: Served, caller: Who, request: Request
+) -> Response:
+    """Start a run, and stream its events and tokens. `Location` is where a dropped stream goes on."""
+    run = await service.start(caller, **dict(body))
+    location = f"{request.scope.get('root_path', '')}/api/runs/{run.id}/stream"
+    return streams.respond(streams.of_run(service.runner, run.id, 0, True), {"Location": location})
+
+
+@router.get("/runs", tags=["runs"])
+async def list_runs(
+    service: Served,
+    caller: Who,
+    status: Status | None = None,
+    user: User = None,
+    workflow: str | None = None,
+    thread: str | None = None,
+    before: Annotated[str | None, Query(description="The id of the last run of the previous page.")] = None,
+    limit: Limit = 50,
+) -> list[RunSummary]:
+    """Newest first."""
+    found = await service.runs(
+        caller, status=status, user=user, workflow=workflow, thread=thread, before=before, limit=limit
+    )
+    return [RunSummary.of(run, error=service.trouble(run)) for run in found]
+
+
+@router.get("/runs/{run_id}", tags=["runs"])
+async def get_run(
+    run_id: str,
+    service: Served,
+    caller: Who,
+    wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the run's next stop.")] = 0,
+) -> RunView:
+    run = await service.run(caller, run_id)
+    if wait and run.status in ("queued", "running"):
+        await service.background.unless_stopping(service.runner.wait(run.id), wait)
+        run = await service.runner.get(run.id)
+    return shapes.run_view(run, service.trouble(run))
+
+
+@router.get("/runs/{run_id}/events", tags=["runs"])
+async def list_events(run_id: str, service: Served, caller: Who, after: Seq = 0) -> list[Event]:
+    return await service.runner.events((await service.run(caller, run_id)).id, after=after)
+
+
+@router.get("/runs/{run_id}/stream", response_class=EventSourceResponse, tags=["runs"])
+async def stream_run(
+    run_id: str,
+    service: Served,
+    caller: Who,
+    after: Seq = 0,
+    tokens: bool = True,
+    last_event_id: Annotated[int | None, Header(ge=0, lt=2**31)] = None,
+) -> Response:
+    """Events and tokens until the run's next stop, then `end`. An event's id is its number."""
+    run = await service.run(caller, run_id)
+    return streams.respond(streams.of_run(service.runner, run.id, last_event_id or after, tokens))
+
+
+@router.get("/runs/{run_id}/tool-calls", tags=["runs"])
+async def list_tool_calls(run_id: str, service: Served, caller: Who) -> list[ToolCall]:
+    return await service.runner.tool_calls((await service.run(caller, run_id)).id)
+
+
+@router.get("/runs/{run_id}/model-calls", tags=["runs"])
+async def list_model_calls(run_id: str, service: Served, caller: Who, key: str | None = None) -> list[Any]:
+    """For admins, since a prompt holds the instructions and the user's memories."""
+    run = await service.run(caller, run_id)
+    return [shapes.shown(call) for call in await service.prompts(caller, run, key)]
+
+
+@router.get("/runs/{run_id}/audit", tags=["runs"])
+async def export_audit(run_id: str, service: Served, caller: Who) -> Any:
+    """For admins: who asked, what was proposed, who decided, and what ran."""
+    run = await service.run(caller, run_id)
+    caller.need_admin("export a run's audit trail")
+    return plain(await audit(service.runner, run.id))
+
+
+@router.post("/runs/{run_id}/pause", tags=["control"])
+async def pause_run(run_id: str, service: Served, caller: Who) -> RunSummary:
+    return RunSummary.of(await service.control(caller, run_id, "pause"))
+
+
+@router.post("/runs/{run_id}/resume", tags=["control"])
+async def resume_run(run_id: str, service: Served, caller: Who) -> RunSummary:
+    return RunSummary.of(await service.control(caller, run_id, "resume"))
+
+
+@router.post("/runs/{run_id}/cancel", tags=["control"])
+async def cancel_run(run_id: str, service: Served, caller: Who) -> RunSummary:
+    return RunSummary.of(await service.control(caller, run_id, "cancel"))
+
+
+@router.post("/runs/{run_id}/feedback", status_code=204, tags=["control"])
+async def rate_run(run_id: str, body: shapes.Feedback, service: Served, caller: Who) -> None:
+    run = await service.own_run(caller, run_id)
+    await service.runner.feedback(run.id, body.score, comment=body.comment, by=caller.name)
+
+
+# Requests
+
+
+@router.get("/requests", tags=["inbox"])
+async def list_requests(
+    service: Served,
+    caller: Who,
+    user: User = None,
+    after: Annotated[
+        str | None, Query(description="The id of the last request of the previous page.")
+    ] = None,
+    limit: Limit = 50,
+) -> list[RequestView]:
+    """The inbox: open requests, oldest first."""
+    return [RequestView.of(request) for request in await service.inbox(caller, user, after, limit)]
+
+
+@router.get("/requests/{request_id}", tags=["inbox"])
+async def get_request(request_id: str, service: Served, caller: Who) -> RequestView:
+    return RequestView.of(await service.request(caller, request_id))
+
+
+@router.post("/requests/{request_id}/approve", tags=["inbox"])
+async def approve(
+    request_id: str, service: Served, caller: Who, body: shapes.Approval | None = None
+) -> RunSummary:
+    return RunSummary.of(await service.decide(caller, request_id, "approve", **dict(body or {})))
+
+
+@router.post("/requests/{request_id}/reject", tags=["inbox"])
+async def reject(
+    request_id: str, service: Served, caller: Who, body: shapes.Rejection | None = None
+) -> RunSummary:
+    return RunSummary.of(await service.decide(caller, request_id, "reject", **dict(body or {})))
+
+
+@router.post("/requests/{request_id}/answer", tags=["inbox"])
+async def answer(request_id: str, service: Served, caller: Who, body: shapes.Answer) -> RunSummary:
+    return RunSummary.of(await service.decide(caller, request_id, "answer", **dict(body)))
+
+
+@router.post("/requests/{request_id}/resolve", tags=["inbox"])
+async def resolve(request_id: str, service: Served, caller: Who, body: shapes.Resolution) -> RunSummary:
+    return RunSummary.of(await service.decide(caller, request_id, "resolve", **dict(body)))
+
+
+# Users
+
+
+@router.get("/usage", tags=["usage"])
+async def usage(
+    service: Served, caller: Who, user: User = None, days: Annotated[int, Query(ge=1, le=366)] = 30
+) -> list[Day]:
+    """Runs and US dollars by day in UTC. For an admin who names no user, everyone's."""
+    return await service.usage(caller, user, days)
+
+
+@router.get("/memories", tags=["memory"])
+async def list_memories(
+    service: Served, caller: Who, user: User = None, query: str | None = None, limit: Limit = 100
+) -> list[MemoryItem]:
+    """The best matches for `query`, or without one the newest."""
+    return await service.memories(caller, user, query, limit)
+
+
+@router.get("/memories/export", tags=["memory"])
+async def export_memories(service: Served, caller: Who, user: User = None) -> list[dict[str, Any]]:
+    return await service.runner.memory.export(await service.about(caller, user, "memory"))
+
+
+@router.post("/memories", status_code=201, tags=["memory"])
+async def add_memory(body: shapes.NewMemory, service: Served, caller: Who, user: User = None) -> MemoryItem:
+    return await service.runner.memory.add(caller.acting_for(user), **dict(body))
+
+
+@router.delete("/memories/{memory_id}", status_code=204, tags=["memory"])
+async def delete_memory(memory_id: str, service: Served, caller: Who, user: User = None) -> None:
+    await service.runner.memory.delete(caller.acting_for(user), memory_id)
+
+
+@router.post("/memories/forget", tags=["memory"])
+async def forget_memories(service: Served, caller: Who, user: User = None) -> shapes.Count:
+    """Delete all of a user's memories. An admin's call also rewrites the database's files to clear them out."""
+    # That rewrite holds up every run, so it is not for each user to set off at will.
+    deleted = await service.runner.memory.forget(caller.acting_for(user), scrub=caller.is_admin)
+    return shapes.Count(deleted=deleted)
+
+
+@router.delete("/users", tags=["admin"])
+async def erase_user(user: str, service: Served, caller: Who) -> shapes.Count:
+    """Cancel and erase a user's runs, with their memories and tokens. The count is of runs."""
+    caller.need_admin("erase a user")
+    return shapes.Count(deleted=await service.runner.erase_user(user))
+
+
+@router.get("/reads", tags=["admin"])
+async def list_reads(
+    service: Served, caller: Who, run_id: str | None = None, user: str | None = None, limit: Limit = 100
+) -> list[reads.Read]:
+    """Who read another person's runs or memories, newest first."""
+    caller.need_admin("see who read what")
+    return await service.read(lambda tx: reads.listed(tx, run_id, user, limit))
+
+
+@router.get("/tokens", tags=["tokens"])
+async def list_tokens(service: Served, caller: Who) -> list[tokens.Token]:
+    caller.need_admin("list tokens")
+    return await service.read(tokens.listed)
+
+
+@router.post("/tokens", status_code=201, tags=["tokens"])
+async def create_token(body: shapes.NewToken, service: Served, caller: Who) -> shapes.IssuedToken:
+    """The secret is in this reply and nowhere else."""
+    caller.need_admin("make tokens")
+    token, secret = await credentials.create(service.db, **dict(body))
+    return shapes.IssuedToken(token=token, secret=secret)
+
+
+@router.delete("/tokens/{token_id}", status_code=204, tags=["tokens"])
+async def revoke_token(token_id: str, service: Served, caller: Who) -> None:
+    caller.need_admin("revoke tokens")
+    await service.db.write(lambda tx: tokens.revoke(tx, token_id), "token")

@@ -1,0 +1,80 @@
+"""Running the server as a process: listen, serve, and stop at a checkpoint on SIGTERM."""
+
+import ipaddress
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from waypost.errors import InvalidInput
+from waypost.runs.runner import AsyncRunner
+from waypost.server.app import build
+from waypost.server.background import Background
+
+MIN_TOKEN = 16
+DRAIN_SECONDS = 5
+BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    background: Background
+    on_ready: Callable[[], None]
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        if self.started:
+            self.on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, because uvicorn waits for open replies before it tells the app.
+        self.background.stop()
+        await super().shutdown(sockets)
+
+
+async def serve(
+    runner: AsyncRunner, host: str, port: int, token: str, worker: bool, on_ready: Callable[[str], None]
+) -> None:
+    """Serve until SIGTERM or Ctrl-C. `on_ready` gets the address."""
+    if not (token.isascii() and token.isprintable() and token.strip()):
+        raise InvalidInput("WAYPOST_TOKEN cannot go in an HTTP header. Use ASCII letters, digits and signs.")
+    app = build(runner, token, worker)
+    with _listen(host, port, token) as listener:
+        name, port = listener.getsockname()[:2]
+        config = uvicorn.Config(
+            app,
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,  # Paths and queries name users and threads.
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        server = _Server(config)
+        server.background = app.state.service.background
+        server.on_ready = lambda: on_ready(f"http://{f'[{name}]' if ':' in name else name}:{port}")
+        # uvicorn raises the signal again after a clean stop, for the handler that it found.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        await server.serve([listener])
+
+
+def _listen(host: str, port: int, token: str) -> socket.socket:
+    try:
+        # IPv4 first, where a name has both.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+        if not ipaddress.ip_address(address[0]).is_loopback and len(token) < MIN_TOKEN:
+            raise InvalidInput(
+                f"WAYPOST_TOKEN is too short for a server that other machines can reach. Give at least "
+                f"{MIN_TOKEN} random characters, or unset it to have one made."
+            )
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise InvalidInput(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Choose another with --host or --port."
+        ) from None
+    # Its connections inherit this. Without it, a reply's body waits for the client to acknowledge the head.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

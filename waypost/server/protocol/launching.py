@@ -1,0 +1,137 @@
+"""What a client's new run means here: a run of Waypost's, or decisions that let the thread's run go on."""
+
+from dataclasses import dataclass
+
+from waypost.errors import InvalidInput, NotFound
+from waypost.plain import dumps, loads, plain, shorten
+from waypost.records import Request, Run
+from waypost.runs import decisions
+from waypost.runs.starting import thread_id
+from waypost.server.access import Caller
+from waypost.server.errors import Conflict, Unsupported
+from waypost.server.protocol import pauses
+from waypost.server.protocol.bodies import NewRun
+from waypost.server.service import Service
+from waypost.storage import requests, threads
+from waypost.storage.database import Row, Tx
+from waypost.storage.runs import RunTx, find_run, read_value
+from waypost.storage.threads import Thread
+
+
+@dataclass(frozen=True)
+class Client:
+    """A caller, and the user whose threads they name."""
+
+    service: Service
+    caller: Caller
+    user: str
+
+    async def find(self, name: str) -> Thread | None:
+        thread = await self.service.read(lambda tx: threads.find(tx, thread_id(self.user, name)))
+        if thread and thread.run_id:
+            await self.service.note(self.caller, "run", {thread.run_id: self.user})
+        return thread
+
+    async def thread(self, name: str) -> Thread:
+        if (thread := await self.find(name)) is None:
+            raise NotFound(f"There is no thread {shorten(name, 60)!r} of yours. POST /threads makes one.")
+        return thread
+
+    async def run(self, thread: str, run_id: str) -> Run:
+        run = await self.service.run(self.caller, run_id) if await self.find(thread) else None
+        if run is None or (run.user, run.thread) != (self.user, thread):
+            raise NotFound(f"There is no run {shorten(run_id, 60)!r} that this token can reach.")
+        return run
+
+
+async def launch(client: Client, name: str, body: NewRun, *, may_create: bool) -> tuple[Run, int]:
+    """The run, and the number of its last event before this call."""
+    body.check()
+    service = client.service
+    service.workflow(body.assistant_id)
+    thread = await (
+        client.find(name) if may_create or body.if_not_exists == "create" else client.thread(name)
+    )
+    run_id = thread.run_id if thread else None
+    if body.command and body.command.resume is not None:
+        if run_id is None:
+            raise Conflict("This thread has no run to resume. Send an input.")
+        return await _resume(client, run_id, body)
+    if body.input is None:
+        return await _go_on(client, run_id)
+    if (named := body.named_checkpoint) and not (
+        run_id and await service.read(lambda tx: is_current(tx, run_id, named, ("message",)))
+    ):
+        raise Unsupported(
+            "Waypost goes on only from a thread's latest checkpoint. To branch, use `waypost fork`."
+        )
+    metadata = plain(body.metadata)
+    run = await service.start(
+        client.caller, body.assistant_id, body.input, user=client.user, thread=name, context=body.context
+    )
+    if metadata:
+        store = service.runner.services.store
+        await store.change(
+            run.id, lambda held: held.put_value("metadata", dumps(metadata).encode()), "metadata"
+        )
+    return run, 0
+
+
+def is_current(tx: Tx, run_id: str, checkpoint_id: str, types: tuple[str, ...]) -> bool:
+    """Whether the checkpoint is this run's, with no event of these types since."""
+    of_run, _, seq = checkpoint_id.partition("-")
+    if of_run != run_id or not (seq.isascii() and seq.isdigit() and len(seq) < 12):
+        return False
+    return bool(threads.last_event(tx, run_id, types) <= int(seq) <= find_run(tx, run_id)["events"])
+
+
+async def _go_on(client: Client, run_id: str | None) -> tuple[Run, int]:
+    """No input goes on after a failure or a pause. It passes no gate, as it would a breakpoint in LangGraph."""
+    row = await client.service.read(lambda tx: find_run(tx, run_id)) if run_id else None
+    if row is None or row["status"] not in ("failed", "paused"):
+        raise InvalidInput("The run has no input. Send one, or a command with a resume.")
+    return await client.service.control(client.caller, row["id"], "resume"), row["events"]
+
+
+async def _resume(client: Client, run_id: str, body: NewRun) -> tuple[Run, int]:
+    service, caller, named = client.service, client.caller, body.named_checkpoint
+    assert body.command is not None
+
+    def look(tx: Tx) -> tuple[Row, list[Request], bool, bytes | None, float]:
+        # In one snapshot with the open requests: a repeat that comes late sees the first one's decision.
+        row = find_run(tx, run_id)
+        is_pinned = (
+            is_current(tx, run_id, named, ("request", "decision"))
+            if named
+            else not threads.has_decided(tx, row["thread_id"])
+        )
+        pending = [each for each in requests.open_of(tx, run_id) if not requests.is_overdue(each, tx.now)]
+        return row, pending, is_pinned, read_value(tx, run_id, "version"), tx.now
+
+    row, pending, is_pinned, version, now = await service.read(look)
+    if row["workflow"] != body.assistant_id:
+        raise Conflict(
+            f"This thread's run is of the assistant {row['workflow']}. Send the resume to that one."
+        )
+    if body.context and any(loads(row["context"]).get(k) != v for k, v in plain(body.context).items()):
+        raise Unsupported("A run keeps the context that it started with. Send the resume without one.")
+    matched = pauses.match(pauses.pauses_of(pending), body.command.resume, is_pinned=is_pinned)
+    for request in (request for pause, _ in matched for request in pause.requests):
+        caller.need_to_decide(request)
+    decided = [each for pause, value in matched for each in pause.decided(value, caller.name)]
+    definition = service.workflow(row["workflow"]).at(loads(version))
+    for request, decision in decided:
+        decisions.check(request, decision, definition, now)
+
+    def apply(run: RunTx) -> tuple[RunTx, int]:
+        """All of them or none."""
+        before = run["events"]
+        for request, decision in decided:
+            decisions.apply(run, request.id, decision, definition)
+        return run, before
+
+    held, before = await service.runner.services.store.change(run_id, apply, "decision")
+    run = await service.runner.get(run_id)
+    if service.runner.queue and held["status"] in ("queued", "running"):
+        await service.runner.queue.put(held)
+    return run, before

@@ -1,0 +1,130 @@
+"""Requests as LangGraph's interrupts, and a resume as decisions on exactly the requests that it names."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from waypost.errors import InvalidInput
+from waypost.plain import digest, plain
+from waypost.records import Request
+from waypost.runs import decisions
+from waypost.runs.decisions import Decision
+from waypost.server.errors import Conflict
+from waypost.storage.requests import DECISIONS
+
+Decided = list[tuple[Request, Decision]]
+
+_ID = re.compile(r"[0-9a-f]{16}|[0-9a-f]{32}")
+_FORMS = (
+    'Resume with {"decisions": [...]}, one for each action: {"type": "approve"}, '
+    '{"type": "edit", "edited_action": {"args": {...}}} or {"type": "reject", "message": "..."}.'
+)
+
+
+@dataclass(frozen=True)
+class Pause:
+    """One interrupt: a worker's open approvals together, or any other request alone."""
+
+    requests: tuple[Request, ...]
+
+    @property
+    def id(self) -> str:
+        """It names these very requests, so once any of them is decided it names nothing."""
+        ids = [request.id for request in self.requests]
+        return ids[0] if len(ids) == 1 else digest(ids, size=8)
+
+    def shown(self) -> dict[str, Any]:
+        return {"id": self.id, "value": self._value()}
+
+    def _value(self) -> Any:
+        first = self.requests[0]
+        if first.kind == "question":
+            return first.args
+        if first.kind == "unknown_outcome":
+            # Not an action request, for which a client would draw an Approve button.
+            about = {"kind": first.kind, "tool": first.tool, "args": first.args, "description": first.reason}
+            return about | {"outcomes": list(decisions.OUTCOMES)}
+        return {
+            "action_requests": [
+                {"name": _name(each), "args": each.args or {}, "description": each.reason}
+                for each in self.requests
+            ],
+            "review_configs": [
+                {"action_name": _name(each), "allowed_decisions": allowed_decisions(each)}
+                | ({"args_schema": each.schema} if each.schema else {})
+                for each in self.requests
+            ],
+        }
+
+    def decided(self, value: Any, by: str) -> Decided:
+        first = self.requests[0]
+        if first.kind == "question" or (first.kind == "stuck" and isinstance(value, str)):
+            return [(first, Decision("answer", "answered", value, by))]
+        if first.kind == "unknown_outcome":
+            return [(first, _resolution(first, value, by))]
+        given = value.get("decisions") if isinstance(value, dict) else None
+        if not isinstance(given, list) or len(given) != len(self.requests):
+            raise InvalidInput(
+                f"Interrupt {self.id} has {len(self.requests)} action(s), and stays open. {_FORMS}"
+            )
+        return [(each, _decision(each, said, by)) for each, said in zip(self.requests, given, strict=True)]
+
+
+def pauses_of(pending: Sequence[Request]) -> list[Pause]:
+    groups: dict[object, list[Request]] = {}
+    for request in pending:
+        groups.setdefault((request.worker,) if request.kind == "approval" else request.id, []).append(request)
+    return [Pause(tuple(group)) for group in groups.values()]
+
+
+def allowed_decisions(request: Request) -> list[str]:
+    usual = ["approve", "edit", "reject"] if request.schema else ["approve", "reject"]
+    return [each for each in usual if each in (request.schema or {}).get(DECISIONS, usual)]
+
+
+def match(pauses: list[Pause], resume: Any, *, is_pinned: bool) -> list[tuple[Pause, Any]]:
+    """The pauses that a resume is for. `is_pinned` says that one without ids cannot be meant for an earlier pause."""
+    by_id, resume = {pause.id: pause for pause in pauses}, plain(resume)
+    if not pauses:
+        raise Conflict("Nothing on this thread waits for a resume. It may have been decided already.")
+    how = f'Open now: {", ".join(by_id)}. Send {{"resume": {{"{pauses[0].id}": <value>}}}}.'
+    if isinstance(resume, dict) and any(_ID.fullmatch(key) for key in resume):
+        if resume.keys() - by_id.keys():
+            raise Conflict(f"This resume names an interrupt that is not open, so nothing was decided. {how}")
+        return [(by_id[key], value) for key, value in resume.items()]
+    if len(pauses) > 1 or not is_pinned:
+        raise Conflict(
+            f"This resume names no interrupt, and could be meant for another, so nothing was decided. {how}"
+        )
+    return [(pauses[0], resume)]
+
+
+def _name(request: Request) -> str:
+    return request.tool or ("continue" if request.kind == "stuck" else request.about)
+
+
+def _decision(request: Request, said: Any, by: str) -> Decision:
+    match said:
+        # With anything more, such as `args`, the sender may believe that they changed the call.
+        case {"type": "approve", **rest} if not rest.keys() - {"message"}:
+            return Decision("approve", "approved", None, by)
+        case {"type": "edit", "edited_action": {"args": dict(args), **action}}:
+            if action.get("name", _name(request)) != _name(request):
+                raise InvalidInput(f"An edit may change the arguments of {_name(request)}, and not the tool.")
+            return Decision("approve", "approved", args, by)
+        case {"type": "reject", **rest} if isinstance(rest.get("message"), str | None):
+            return Decision("reject", "rejected", rest.get("message"), by)
+    raise InvalidInput(f"That is not a decision, so request {request.id} stays open. {_FORMS}")
+
+
+def _resolution(request: Request, value: Any, by: str) -> Decision:
+    match value:
+        case {"outcome": "happened"}:
+            return Decision("resolve", "happened", value.get("result"), by)
+        case {"outcome": "retry" | "abandon" as outcome, **rest} if not rest:
+            return Decision("resolve", outcome, None, by)
+    raise InvalidInput(
+        f"Nobody knows whether {request.tool} happened, so it cannot be approved or rejected. Resume with "
+        '{"outcome": "happened", "result": ...}, {"outcome": "retry"} or {"outcome": "abandon"}.'
+    )

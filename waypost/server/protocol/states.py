@@ -1,0 +1,144 @@
+"""Runs and threads in the shapes that LangGraph's clients read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from waypost.graphs.definition import Definition
+from waypost.graphs.workflow import Workflow
+from waypost.plain import loads
+from waypost.records import Run, moment
+from waypost.server.protocol.pauses import pauses_of
+from waypost.server.service import Service
+from waypost.server.shapes import shown
+from waypost.storage import threads
+from waypost.storage.blobs import Shelf
+from waypost.storage.database import Tx
+from waypost.storage.runs import find_run, read_value
+from waypost.storage.states import Codec
+from waypost.storage.threads import Thread
+
+Stored = tuple[bytes, dict[str, bytes]]
+
+INTERRUPT = "__interrupt__"
+RUN_STATUS = {"queued": "pending", "running": "running", "completed": "success", "failed": "error"}
+THREAD_STATUS = {
+    "queued": "busy",
+    "running": "busy",
+    "waiting": "interrupted",
+    "paused": "interrupted",
+    "failed": "error",
+}
+
+
+@dataclass(frozen=True)
+class State:
+    """A run as it stood at its event number `seq`, or a little later."""
+
+    run: Run
+    seq: int
+    values: Any
+
+    @property
+    def checkpoint_id(self) -> str:
+        return f"{self.run.id}-{self.seq}"
+
+    @property
+    def interrupts(self) -> list[dict[str, Any]]:
+        return [pause.shown() for pause in pauses_of(self.run.pending)]
+
+    @property
+    def error(self) -> dict[str, str] | None:
+        """A run that stopped with neither an answer nor a request must not look like a success."""
+        run = self.run
+        if run.status not in ("failed", "cancelled", "paused"):
+            return None
+        return {"error": f"Run{run.status.title()}", "message": run.error or f"Run {run.id} is {run.status}."}
+
+    @property
+    def result(self) -> Any:
+        """What `wait` and `join` give."""
+        if self.error:
+            return {"__error__": self.error}
+        if self.run.status != "waiting":
+            return self.values
+        return (self.values if isinstance(self.values, dict) else {}) | {INTERRUPT: self.interrupts}
+
+
+async def state_of(service: Service, run_id: str) -> State:
+    workflows = service.runner.workflows
+
+    def look(tx: Tx) -> tuple[int, Stored | None]:
+        row = find_run(tx, run_id)
+        is_own_graph = isinstance(workflows.get(row["workflow"]), Workflow)
+        return row["events"], threads.newest_state(tx, row) if is_own_graph else None
+
+    # The number is read first. A request that opens in between is then later than the checkpoint, so a resume
+    # which names that checkpoint is refused; the other way round, it would decide what nobody saw.
+    seq, stored = await service.read(look)
+    run = await service.runner.get(run_id)
+    return State(run, seq, shown(_values(run, workflows.get(run.workflow), stored)))
+
+
+def _values(run: Run, definition: Definition | None, stored: Stored | None) -> Any:
+    if not isinstance(definition, Workflow):
+        is_structured = not isinstance(run.output, str | None)
+        return {"messages": run.messages} | ({"structured_response": run.output} if is_structured else {})
+    if run.status == "completed" or stored is None:
+        return {} if run.output is None else run.output
+    channels = Codec(definition.codec.types, lenient=True).decode(*stored, Shelf())
+    wanted = definition.compiled.output_channels
+    return (
+        channels.get(wanted, {})
+        if isinstance(wanted, str)
+        else {k: channels[k] for k in wanted if k in channels}
+    )
+
+
+def checkpoint(thread: str, checkpoint_id: str | None) -> dict[str, Any]:
+    return {"thread_id": thread, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}
+
+
+def as_thread_state(thread: str, state: State | None, parent: State | None = None) -> dict[str, Any]:
+    run, interrupts = state and state.run, state.interrupts if state else []
+    is_over = run is None or run.status in ("completed", "cancelled")
+    upcoming = [] if run is None or is_over else [run.phase or "__start__"]
+    return {
+        "values": state.values if state else {},
+        "next": upcoming,
+        "tasks": [
+            {"id": run.id, "name": name, "error": run.error, "interrupts": interrupts}
+            | {"checkpoint": None, "state": None, "result": None}
+            for name in upcoming
+            if run
+        ],
+        "interrupts": interrupts,
+        "checkpoint": checkpoint(thread, state.checkpoint_id if state else None),
+        "parent_checkpoint": parent and checkpoint(thread, parent.checkpoint_id),
+        "metadata": {"run_id": run.id, "graph_id": run.workflow} if run else {},
+        "created_at": run and run.updated_at.isoformat(),
+    }
+
+
+def as_thread(thread: Thread, state: State | None) -> dict[str, Any]:
+    return {
+        "thread_id": thread.name,
+        "created_at": moment(thread.created_at).isoformat(),
+        "updated_at": moment(thread.updated_at).isoformat(),
+        "metadata": thread.metadata,
+        "status": THREAD_STATUS.get(state.run.status if state else thread.status or "", "idle"),
+        "values": state.values if state else {},
+        "interrupts": {state.run.id: state.interrupts} if state and state.interrupts else {},
+    }
+
+
+async def as_run(service: Service, run: Run) -> dict[str, Any]:
+    return {
+        "run_id": run.id,
+        "thread_id": run.thread,
+        "assistant_id": run.workflow,
+        "created_at": run.created_at.isoformat(),
+        "updated_at": run.updated_at.isoformat(),
+        "status": RUN_STATUS.get(run.status, "interrupted"),
+        "metadata": loads(await service.read(lambda tx: read_value(tx, run.id, "metadata"))) or {},
+        "multitask_strategy": "reject",
+    }

@@ -1,0 +1,233 @@
+"""The runner as callers may use it. The API, the LangGraph protocol and the console all go through here."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from fastapi import Depends
+from starlette.requests import Request as HttpRequest
+
+from waypost.errors import NotFound
+from waypost.plain import plain, shorten
+from waypost.records import ModelCall, Request, Run
+from waypost.runs.runner import AsyncRunner
+from waypost.server.access import Caller
+from waypost.server.background import Background
+from waypost.server.credentials import Credentials
+from waypost.server.inputs import own_words
+from waypost.storage import listings, reads
+from waypost.storage.database import Tx
+from waypost.storage.listings import Day
+from waypost.storage.memories import MemoryItem
+from waypost.storage.runs import searchable
+
+if TYPE_CHECKING:
+    from waypost.graphs.definition import Definition
+
+T = TypeVar("T")
+Control = Literal["pause", "resume", "cancel"]
+
+PERIOD_SECONDS = 300
+
+
+class Service:
+    """What is someone else's is `NotFound`, in the same words as what does not exist."""
+
+    def __init__(self, runner: AsyncRunner, admin_secret: str | None, worker: bool) -> None:
+        self.runner = runner
+        self.settings = runner.settings.server
+        self.db = runner.services.store.db
+        self.credentials = Credentials(self.db, admin_secret)
+        self.background = Background(runner, worker)
+        self._period = 0
+        self._kept: dict[Any, Any] = {}
+
+    async def read(self, work: Callable[[Tx], T]) -> T:
+        return await self.db.read(work)
+
+    def workflow(self, name: str) -> "Definition":
+        if name not in self.runner.workflows:
+            raise NotFound(
+                f"There is no workflow {shorten(name, 60)!r}. Choose from: {', '.join(self.runner.workflows)}."
+            )
+        return self.runner.workflows[name]
+
+    # Runs
+
+    async def start(
+        self,
+        caller: Caller,
+        workflow: str,
+        input: Any,
+        *,
+        user: str | None = None,
+        thread: str | None = None,
+        key: str | None = None,
+        roles: Sequence[str] | None = None,
+        context: Mapping[str, Any] | None = None,
+        version: str | None = None,
+    ) -> Run:
+        user = caller.acting_for(user)
+        for name, value in (("roles", roles), ("context", context or None), ("version", version)):
+            if value is not None:
+                caller.need_admin(f"choose a run's {name}")
+        definition, input, token = self.workflow(workflow), plain(input), caller.token
+        # What a token carries is its holder's, and does not pass to those whom an admin acts for.
+        is_own = user == caller.name
+        async with self.background.admitting(None if caller.is_admin else user):
+            return await self.runner.start(
+                workflow,
+                input if caller.is_admin else own_words(definition, input),
+                user=user,
+                thread=thread,
+                key=key,
+                roles=(token.roles if is_own else ()) if roles is None else roles,
+                context={**(token.context if is_own else {}), **(context or {})},
+                version=version,
+            )
+
+    async def run(self, caller: Caller, run_id: str, what: str = "run") -> Run:
+        """A run that the caller may read. An approver may read one that has asked for a decision."""
+        run = await self._visible(caller, run_id)
+        await self.note(caller, what, {run.id: run.user})
+        return run
+
+    async def own_run(self, caller: Caller, run_id: str) -> Run:
+        """A run that the caller may change."""
+        run = await self.run(caller, run_id)
+        if run.user != caller.name:
+            caller.need_admin("change another user's run")
+        return run
+
+    async def runs(
+        self, caller: Caller, *, user: str | None, before: str | None, **filters: Any
+    ) -> list[Run]:
+        user = caller.listing(user)
+        if before:
+            await self._visible(caller, before)
+        found = await self.runner.runs(user=user, before=before, **filters)
+        await self.note(caller, "list", {run.id: run.user for run in found})
+        return found
+
+    async def control(self, caller: Caller, run_id: str, verb: Control) -> Run:
+        """A user may cancel their run, or try a failed one again. A pause is an admin's to set and to lift."""
+        run = await self.own_run(caller, run_id)
+        if verb == "cancel":
+            return await self.runner.cancel(run.id, by=caller.name)
+        if verb == "pause":
+            caller.need_admin("pause a run")
+            return await self.runner.pause(run.id)
+        if run.status != "failed":
+            caller.need_admin("resume a run that has not failed")
+        return await self.runner.resume(run.id, wait=False)
+
+    async def prompts(self, caller: Caller, run: Run, key: str | None) -> list[ModelCall]:
+        caller.need_admin("read prompts, which hold the instructions and the user's memories")
+        await self.note(caller, "prompt", {run.id: run.user})
+        return await self.runner.model_calls(run.id, key and searchable(key))
+
+    def trouble(self, run: Run) -> str | None:
+        """Why a run failed, or why this server cannot take it up."""
+        scheduler = self.background.scheduler
+        setback = (
+            scheduler.setbacks.get(run.id) if scheduler and run.status in ("queued", "running") else None
+        )
+        return setback.reason if setback else run.error
+
+    async def _visible(self, caller: Caller, run_id: str) -> Run:
+        missing = NotFound(f"There is no run {shorten(run_id, 60)!r} that this token can reach.")
+        try:
+            run = await self.runner.get(run_id)
+        except NotFound:
+            raise missing from None
+        if caller.is_admin or run.user == caller.name:
+            return run
+        if caller.reviews and await self.read(lambda tx: listings.has_asked(tx, run.id)):
+            return run
+        raise missing
+
+    # Requests
+
+    async def inbox(self, caller: Caller, user: str | None, after: str | None, limit: int) -> list[Request]:
+        whose = caller.inbox(user)
+        found = await self.read(lambda tx: listings.inbox(tx, whose, after, limit))
+        await self.note(caller, "inbox", {request.run_id: request.user for request in found})
+        return found
+
+    async def requests(self, caller: Caller, ids: list[str], what: str = "request") -> list[Request]:
+        """Those of these requests that the caller may see."""
+        found = await self.read(lambda tx: listings.some_requests(tx, caller.inbox(None), ids))
+        await self.note(caller, what, {request.run_id: request.user for request in found})
+        return found
+
+    async def request(self, caller: Caller, request_id: str) -> Request:
+        if found := await self.requests(caller, [request_id]):
+            return found[0]
+        raise NotFound(f"There is no request {shorten(request_id, 60)!r} that this token can reach.")
+
+    async def decide(self, caller: Caller, request_id: str, verb: str, **given: Any) -> Run:
+        """`verb` names the runner's method: approve, reject, answer or resolve."""
+        caller.need_to_decide(await self.request(caller, request_id))
+        run: Run = await getattr(self.runner, verb)(request_id, by=caller.name, wait=False, **given)
+        return run
+
+    # Users
+
+    async def about(self, caller: Caller, user: str | None, what: str) -> str:
+        """The user whose memories or usage the caller is about to read."""
+        user = caller.acting_for(user)
+        if user != caller.name:
+            await self.db.write(lambda tx: reads.note_user(tx, caller.name, what, _period(), user), "read")
+        return user
+
+    async def memories(
+        self, caller: Caller, user: str | None, query: str | None, limit: int
+    ) -> list[MemoryItem]:
+        user, memory = await self.about(caller, user, "memory"), self.runner.memory
+        return await memory.search(user, query, limit) if query else (await memory.list(user))[::-1][:limit]
+
+    async def usage(self, caller: Caller, user: str | None, days: int) -> list[Day]:
+        whose = None if caller.listing(user) is None else await self.about(caller, user, "usage")
+        today = datetime.now(UTC).date()
+        kept: dict[date, Day] = self._for_now().setdefault("days", {}) if whose is None else {}
+        wanted = [today - timedelta(back) for back in reversed(range(days))]
+        fresh = await self.read(
+            lambda tx: {day: listings.day(tx, whose, day) for day in wanted if day not in kept}
+        )
+        found = kept | fresh
+        kept |= {day: counted for day, counted in fresh.items() if day != today}
+        return [found[day] for day in wanted]
+
+    async def note(self, caller: Caller, what: str, owners: Mapping[str, str | None]) -> None:
+        """Record that the caller reads these runs, where they are others'. Nothing is shown before that is stored."""
+        noted = self._for_now().setdefault((caller.name, what), set())
+        if new := [run_id for run_id, user in owners.items() if user != caller.name and run_id not in noted]:
+            write = partial(reads.note_runs, reader=caller.name, what=what, period=_period(), run_ids=new)
+            await self.db.write(write, "read")
+            noted.update(new)
+
+    def _for_now(self) -> dict[Any, Any]:
+        """What is remembered for one period: the reads already recorded, and the totals of days that are over."""
+        if self._period != _period():
+            self._period, self._kept = _period(), {}
+        return self._kept
+
+
+def _period() -> int:
+    return int(time.time() // PERIOD_SECONDS)
+
+
+async def _service(request: HttpRequest) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _caller(request: HttpRequest) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+Served = Annotated[Service, Depends(_service)]
+Who = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,88 @@
+"""Telling the configured address that a run waits or has ended. It is a chore, so it is retried."""
+
+import base64
+import hmac
+import time
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from waypost.errors import WaypostError
+from waypost.plain import dumps, loads
+from waypost.records import ENDED, moment
+from waypost.storage import views
+from waypost.storage.database import Database, Tx
+from waypost.storage.runs import find_run
+
+TIMEOUT_SECONDS = 10.0
+
+
+class Undelivered(WaypostError):
+    """The webhook's receiver did not take it. The message omits the address, which may hold a secret."""
+
+
+def signature(secret: str, id: str, timestamp: str, body: bytes) -> str:
+    signed = hmac.digest(secret.encode(), f"{id}.{timestamp}.".encode() + body, "sha256")
+    return f"v1,{base64.b64encode(signed).decode()}"
+
+
+class Webhook:
+    def __init__(self, db: Database, url: str, secret: str) -> None:
+        self._db = db
+        self._url = url
+        self._secret = secret
+
+    @cached_property
+    def _client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(timeout=TIMEOUT_SECONDS, follow_redirects=False)
+
+    async def deliver(self, run_id: str, seq: int) -> None:
+        news = await self._db.read(lambda tx: _news(tx, run_id, seq))
+        body, now = dumps(news).encode(), str(int(time.time()))
+        headers = {
+            "content-type": "application/json",
+            "webhook-id": news["id"],
+            "webhook-timestamp": now,
+            "webhook-signature": signature(self._secret, news["id"], now, body),
+        }
+        try:
+            async with self._client.stream("POST", self._url, content=body, headers=headers) as reply:
+                if not reply.is_success:
+                    raise Undelivered(f"Its receiver answered {reply.status_code}.")
+        except httpx.HTTPError as error:
+            raise Undelivered(f"Its receiver cannot be reached ({type(error).__name__}).") from None
+
+    async def close(self) -> None:
+        if "_client" in vars(self):
+            await self._client.aclose()
+
+
+def _news(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
+    """The stop as it was at event `seq`, so that every try sends the same body."""
+    run = find_run(tx, run_id)
+    events = tx.all(
+        "SELECT type, at, data FROM events WHERE run_id = :id AND seq <= :seq AND type IN :types ORDER BY seq",
+        id=run_id,
+        seq=seq,
+        types=("request", "decision", "waiting", *ENDED),
+    )
+    asked, decided = (
+        {loads(event["data"])["request"] for event in events if event["type"] == type}
+        for type in ("request", "decision")
+    )
+    stop = next(event for event in reversed(events) if event["type"] in ("waiting", *ENDED))
+    return {
+        "id": f"{run_id}-{seq}",
+        "type": f"run.{stop['type']}",
+        "at": moment(stop["at"]).isoformat(),
+        "run_id": run_id,
+        "workflow": run["workflow"],
+        "user": run["user_id"] or None,
+        "thread": loads(run["thread"]),
+        "requests": [
+            {"id": request.id, "kind": request.kind, "tool": request.tool}
+            for request in views.requests_of(tx, run_id)
+            if request.id in asked and request.id not in decided
+        ],
+    }
