@@ -145,7 +145,7 @@ def _untangled(rows: list[list[_Spot]]) -> list[list[_Spot]]:
 
 
 def _columns(rows: list[list[_Spot]], routes: list[list[_Spot]]) -> dict[_Spot, _Spot]:
-    """Stack spots that are to be drawn in a straight line, naming each stack by its top. No two stacks cross."""
+    """Stack the spots that go in a straight line, and name each stack by its top. No two stacks cross."""
     place = {spot: number for row in rows for number, spot in enumerate(row)}
     long = [[link] for route in routes for link in pairwise(route[1:-1])]
     # A short edge that leads on to more is on the main path, rather than a branch off it.
@@ -166,7 +166,7 @@ def _columns(rows: list[list[_Spot]], routes: list[list[_Spot]]) -> dict[_Spot, 
 
 
 def _spread(rows: list[list[_Spot]], tops: dict[_Spot, _Spot]) -> None:
-    """Pack the columns to the left, then let each drift toward what it is joined to, as far as there is room."""
+    """Pack the columns to the left, then let each drift toward what it is joined to, if there is room."""
     before: dict[_Spot, dict[_Spot, float]] = {top: {} for top in tops.values()}
     after: dict[_Spot, dict[_Spot, float]] = {top: {} for top in before}
     for left, right in (pair for row in rows for pair in pairwise(row)):
