@@ -1,10 +1,12 @@
 """Choosing the parts behind a runner from its settings."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from waypost.attempts.live import Live
 from waypost.attempts.services import Services
 from waypost.attempts.threads import Threads
+from waypost.errors import InvalidInput
 from waypost.memory.long_term import Memory
 from waypost.models.controls import LocalControls
 from waypost.settings import Settings
@@ -24,11 +26,30 @@ def open_services(
     try:
         store = RunStore(db)
         store.listeners.append(observe(settings.telemetry))
+        if settings.server.webhook_url:
+            store.chores_on_stop.append("webhook")
         memory = Memory(db, settings.memory, embeddings=embeddings, reranker=reranker)
         threads = Threads(settings.tool_threads)
-        return Services(
-            settings, store, Owner(db.folder), LocalControls(), Live(), memory, threads, deps
-        ), None
+        services = Services(settings, store, Owner(db.folder), LocalControls(), Live(), memory, threads, deps)
+        return services, _share(services, settings.redis) if settings.redis else None
     except BaseException:
         db.close()
         raise
+
+
+def _share(services: Services, url: str) -> "Queue":
+    """Move limits and live news to Redis, under a prefix that is this database's alone."""
+    if not (find_spec("redis") and find_spec("docket")):
+        raise InvalidInput("A Redis URL is set, which needs its client. Run: pip install 'waypost[redis]'")
+    from waypost.attempts.redis_live import RedisLive
+    from waypost.models.redis_controls import RedisControls
+    from waypost.runs.queue import RedisQueue
+    from waypost.storage.redis import RedisLink
+
+    settings = services.settings
+    link = RedisLink(url, f"{settings.worker.namespace}:{services.store.db.identity}")
+    services.controls = RedisControls(link, settings.lease)
+    services.live = RedisLive(link)
+    queue = RedisQueue(link)
+    services.closing.push_async_callback(queue.close)
+    return queue

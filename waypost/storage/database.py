@@ -5,6 +5,7 @@ translated for each back end: `IN :names` takes a list, and `FOR UPDATE` locks t
 """
 
 import asyncio
+import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -59,6 +60,9 @@ class Database(ABC):
     folder: Path
     """Where this host keeps the files that go with the database, such as owners' locks."""
 
+    recovered_at = -math.inf
+    """When it last answered again after an outage, by `time.monotonic`."""
+
     @cached_property
     def identity(self) -> str:
         """A name that all processes of this database agree on, and that no other database has."""
@@ -109,7 +113,7 @@ def open_database(address: str, *, lease: float = 15.0, connections: int = 8) ->
         return Postgres(f"postgresql://{rest}", lease=lease, connections=connections)
     if is_url or address in ("", ":memory:"):
         raise InvalidInput(
-            f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL as the database."
+            f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL."
         )
     from waypost.storage.sqlite import SQLite
 

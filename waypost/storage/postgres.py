@@ -118,8 +118,9 @@ class Postgres(Database):
         self.name = f"postgresql://{given('host', '')}:{given('port', 5432)}/{given('dbname', '')}"
         # The server ends a frozen process's transaction. Its other transactions give up their wait for a
         # lock sooner, or each would inherit the lock and hold it as long again.
+        idle_seconds = min(max(lease / 2, 2), 3600)
         self._bounds = (
-            f"SET LOCAL idle_in_transaction_session_timeout = {min(round(max(lease / 2, 2) * 1000), 2**31 - 1)}; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {round(idle_seconds * 1000)}; "
             f"SET LOCAL lock_timeout = {LOCK_WAIT_MS}"
         )
         self._spare: deque[Connection] = deque()
@@ -261,7 +262,7 @@ class Postgres(Database):
                 pause = min(pause * 2, 0.5)
             else:
                 if self._is_down:
-                    self._is_down = False
+                    self._is_down, self.recovered_at = False, time.monotonic()
                     logger.info("Database %s answers again.", self.name)
                 return result
 

@@ -31,7 +31,7 @@ def check_server(tx: Tx, name: str) -> str:
         )
     if row["schema"] is None:
         raise InvalidInput(
-            f"Database {name} has no schema on its search_path that this role may use. Create it, or grant it."
+            f"Database {name} has no schema on its search_path that this role may use. Create or grant one."
         )
     return str(row["schema"])
 
