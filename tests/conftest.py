@@ -14,8 +14,15 @@ def own_settings(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("WAYPOST_", "LANGSMITH_", "LANGCHAIN_", "OTEL_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ".state"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_state(tmp_path_factory):
+    """One folder for all tests, because a fork server keeps the variables that it began with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture(scope="session")
