@@ -27,7 +27,7 @@ _TITLES = {
     "stuck": "Stuck",
     "unknown_outcome": "Unknown outcome",
 }
-# No word of one kind approves in another, and a bare Enter decides nothing.
+# A bare Enter decides nothing.
 _CHOICES = {
     "approval": ("approve", "edit", "reject"),
     "question": ("answer", "decline"),

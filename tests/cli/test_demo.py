@@ -1,0 +1,66 @@
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from tests.cli.support import finish, say, terminal
+
+
+def refunds(folder):
+    with closing(sqlite3.connect(Path(folder) / "shop.db")) as db:
+        return db.execute("SELECT order_id, amount FROM refunds").fetchall()
+
+
+def test_the_demo_runs_by_itself_and_leaves_nothing_behind(waypost, tmp_path, monkeypatch):
+    monkeypatch.setenv("WAYPOST_DB", str(tmp_path / "mine.db"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    result = waypost("demo")
+    assert (result.code, result.err) == (0, "")
+    told = [
+        "scripted",
+        "plan",
+        "get_order",
+        "by the demo",
+        "status -9",
+        "it happened",
+        "49.90   ",
+        "one refund",
+    ]
+    assert sorted(told, key=result.out.index) == told
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_on_a_terminal_the_amount_that_a_person_edits_is_paid_once(waypost):
+    child = terminal("demo", "--keep", "kept", "--by", "maria")
+    say(child, "[l]ater?", "e")
+    for question, reply in [("order_id [", ""), ("amount [", "20"), ("[y/N]", "y")]:
+        say(child, question, reply)
+    assert finish(child) == 0
+    assert "SIGKILL" in child.before and "$20.00" in child.before
+    assert refunds("kept") == [("1042", 20)]
+    acts = [
+        (row["action"], row["actor"]) for row in waypost("audit", "--db", "kept/waypost.db", "--json").json
+    ]
+    assert acts[acts.index(("decided", "maria")) + 1 :][:3] == [
+        ("started", None),
+        ("verified", None),
+        ("finished", None),
+    ]
+    waypost("demo", "--keep", "kept").refused("new folder")
+
+
+def test_a_model_that_only_claims_to_have_paid_is_reported(waypost, monkeypatch):
+    from waypost.testing import call
+
+    def boast(prompt):
+        return "Refunded!" if prompt[-1].type == "tool" else call("update_plan", steps=["Refund"])
+
+    monkeypatch.setattr("waypost.demo.agent._script", boast)
+    result = waypost("demo")
+    assert result.code == 1 and "not done: the run completed, and the shop has 0 refunds" in result.out
+
+
+def test_a_model_without_its_key_is_one_line(waypost, monkeypatch):
+    monkeypatch.setenv("WAYPOST_MODEL", "anthropic:claude-sonnet-4-6")
+    result = waypost("demo")
+    assert result.code == 2 and "ANTHROPIC_API_KEY" in result.err and result.err.count("\n") == 1
