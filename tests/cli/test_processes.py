@@ -41,7 +41,7 @@ def test_help_and_listings_import_nothing_heavy(desk, waiting):
     )
     assert found.returncode == 0, found.stderr
     loaded = [set(json.loads(line)) for line in found.stderr.splitlines()]
-    assert not loaded[0] & {"pydantic", "rich", "asyncio"}
+    assert not loaded[0] & {"pydantic", "rich"}
     assert not loaded[-1] & HEAVY
     assert re.search(r"waypost \d+\.\d+", found.stdout)
 

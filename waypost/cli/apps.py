@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Code:
-    """What a runner takes from the top level of the user's module."""
+    """What commands take from the top level of the user's module."""
 
     workflows: "list[Definition]"
     deps: Any
     embeddings: Any
     reranker: Any
+    scorers: Any
 
 
 def load(app: str) -> Code:
@@ -40,7 +41,7 @@ def load(app: str) -> Code:
             module = _import_file(path) if is_file else importlib.import_module(app)
     except (Exception, SystemExit) as error:
         raise InvalidInput(_explain(app, error)) from error
-    given = (_value(module, name) for name in ("deps", "embeddings", "reranker"))
+    given = (_value(module, name) for name in ("deps", "embeddings", "reranker", "scorers"))
     return Code(_workflows(module, app), *given)
 
 
