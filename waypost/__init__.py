@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
+    "MCP",
     "Agent",
     "AlreadyDecided",
     "AsyncRunner",
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     from waypost.runs.runner import AsyncRunner
     from waypost.settings import Settings
     from waypost.tools.definition import Tool, ToolContext, Verdict, tool
+    from waypost.tools.mcp import MCP
 else:
     _HOMES = {
         "errors": "AlreadyDecided Busy Expired Forbidden Incompatible InvalidInput ModelFailed NotCompleted NotFound Rejected StorageError ToolError WaitTimeout WaypostError",
@@ -96,6 +98,7 @@ else:
         "runs.runner": "AsyncRunner",
         "settings": "Settings",
         "tools.definition": "Tool ToolContext Verdict tool",
+        "tools.mcp": "MCP",
     }
 
     def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from waypost import drawing
 from waypost.errors import InvalidInput, NotCompleted
 
 if TYPE_CHECKING:
@@ -107,6 +108,9 @@ class Request:
     schema: Mapping[str, Any] | None = field(default=None, repr=False)
     key: str = field(default="", repr=False)
 
+    def _repr_html_(self) -> str:
+        return drawing.request_html(self)
+
 
 @dataclass(frozen=True)
 class Event:
@@ -200,6 +204,9 @@ class Run:
     def output(self) -> Any:
         """The answer's text, an instance of `output=`, or a workflow's final state. None until completed."""
         return self._content.output if self.status == "completed" else None
+
+    def _repr_html_(self) -> str:
+        return drawing.run_html(self)
 
     def result(self) -> Any:
         """The output, or `NotCompleted`."""

@@ -13,6 +13,8 @@ from waypost.records import Request
 from waypost.storage import requests
 from waypost.storage.requests import Ask
 from waypost.storage.runs import read_value
+from waypost.storage.views import requests_of
+from waypost.telemetry.tracing import span
 
 if TYPE_CHECKING:
     from waypost.attempts.places import Places
@@ -63,7 +65,34 @@ class Scope:
 
     async def ask(self, asked: Ask) -> Request:
         """The request as it stands now, opened if this is the first time."""
-        return await self.attempt.journal.commit(lambda run: requests.ask(run, asked), "request")
+        request = await self.attempt.journal.commit(lambda run: requests.ask(run, asked), "request")
+        await self.trace_decisions()
+        return request
+
+    async def trace_decisions(self) -> None:
+        """If the run is traced, give each new decision for this worker a span."""
+        attempt = self.attempt
+        if not attempt.traced:
+            return
+        db, name = attempt.services.store.db, "traced"
+        asked, earlier = await db.read(
+            lambda tx: (requests_of(tx, attempt.run_id), read_value(tx, attempt.run_id, name))
+        )
+        traced: list[str] = attempt.cache.setdefault((name,), loads(earlier) or [])
+        for request in asked:
+            if request.decided_at and request.worker in (None, self.worker) and request.id not in traced:
+                traced.append(request.id)
+                attempt.journal.stage(lambda run: run.put_value(name, dumps(traced).encode()))
+                shown = {
+                    "request": request.id,
+                    "kind": request.kind,
+                    "reason": request.reason,
+                    "args": request.args,
+                }
+                async with span(
+                    True, "chain", f"{request.state}: {request.tool or request.about}", shown
+                ) as made:
+                    made.output = {"by": request.decided_by, "value": request.value}
 
     async def decision(self, asked: Ask) -> Request:
         """Ask, and wait for the decision."""
@@ -79,6 +108,7 @@ class Scope:
                 if attempt.stop_as or attempt.branches.should_park():
                     raise Parked(request_ids)
                 await attempt.branches.change(POLL_SECONDS)
+        await self.trace_decisions()
 
     async def unstick(self, key: str, about: str, reason: str, args: Any = None) -> str | None:
         """Ask a person whether to go on. Returns their guidance, if any; a rejection fails the run."""

@@ -57,6 +57,8 @@ class Services:
     resources: dict[Any, Any] = field(default_factory=dict)
     """Things that last as long as the runner, such as connections to MCP servers. `closing` closes them."""
     closing: AsyncExitStack = field(default_factory=AsyncExitStack)
+    on_erase: list[Callable[[str], object]] = field(default_factory=list)
+    """Called with a user who is being erased, by resources that hold something of theirs."""
     calls: dict[asyncio.Future[Any], tuple[str, str]] = field(default_factory=dict)
     """The writes that are running in this process, with their run and ledger key."""
     background: set[asyncio.Task[Any]] = field(default_factory=set)

@@ -35,8 +35,8 @@ from waypost.nodes.spec import Crew, Finished
 from waypost.nodes.state import AgentInput, AgentOutput, AgentState
 from waypost.plain import digest, dumps
 from waypost.records import Limits
-from waypost.tools.definition import ToolLike
-from waypost.tools.toolbox import Toolbox, ToolSource
+from waypost.tools.definition import Tool, ToolLike
+from waypost.tools.toolbox import ToolSource
 
 if TYPE_CHECKING:
     from waypost.memory.knowledge import Knowledge
@@ -189,5 +189,6 @@ class Agent(Definition):
     def typed(self, report: Any) -> Any:
         return self.output.model_validate_json(dumps(report)) if self.output else report
 
-    def toolbox_of(self, path: list[str]) -> Toolbox | None:
-        return None if path or self.spec.sources else self.spec.toolbox
+    def tool_at(self, worker: str | None, name: str) -> Tool | None:
+        tools = {} if worker else self.spec.toolbox.by_name
+        return tools[name] if self.spec.sources else tools.get(name)

@@ -19,13 +19,14 @@ from langgraph.runtime import RunControl
 from waypost.attempts.places import OWN_NODE, PLACE, next_call
 from waypost.attempts.scope import Scope, current
 from waypost.attempts.services import Services
+from waypost.drawing import graph_html
 from waypost.errors import InvalidInput
 from waypost.nodes.spec import Finished
 from waypost.records import Limits
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.states import Codec
+from waypost.tools.definition import Tool
 from waypost.tools.from_nodes import blocking, minding
-from waypost.tools.toolbox import Toolbox
 
 MAX_NAME = 100
 
@@ -102,9 +103,9 @@ class Definition(ABC):
         """A stored output as the user gets it."""
         return report
 
-    def toolbox_of(self, path: list[str]) -> Toolbox | None:
-        """The tools of the worker at this path of names, if they are known without running anything."""
-        return None
+    def tool_at(self, worker: str | None, name: str) -> Tool | None:
+        """A worker's tool, or None if it has none of that name. `LookupError` if only running would tell."""
+        raise LookupError(name)
 
     def parts(self) -> "Iterator[Definition]":
         """This, and every worker under it."""
@@ -118,6 +119,9 @@ class Definition(ABC):
 
     def mermaid(self) -> str:
         return self.diagram().draw_mermaid()
+
+    def _repr_html_(self) -> str:
+        return graph_html(self.name, self.diagram())
 
     def ainvoke(self, input: Any) -> Awaitable[Any]:
         """Run this inside an async node of a workflow, with all of its promises, and return its output."""

@@ -17,7 +17,8 @@ from waypost.nodes.delegate import Assignment, delegate
 from waypost.nodes.execute import execute_or_delegate
 from waypost.nodes.spec import Crew
 from waypost.nodes.state import AgentInput, AgentOutput, TeamState
-from waypost.tools.toolbox import Toolbox, wire_name
+from waypost.tools.definition import Tool
+from waypost.tools.toolbox import wire_name
 
 
 class Team(Agent):
@@ -100,11 +101,11 @@ class Team(Agent):
             drawn.add_edge(drawn.nodes["delegate"], node, conditional=True)
         return drawn
 
-    def toolbox_of(self, path: list[str]) -> Toolbox | None:
-        if not path:
-            return super().toolbox_of(path)
-        worker = next((each for each in self.workers if each.name == path[0]), None)
-        return worker.toolbox_of(path[1:]) if worker else Toolbox(path[0], ())
+    def tool_at(self, worker: str | None, name: str) -> Tool | None:
+        if not worker:
+            return super().tool_at(None, name)
+        first, _, rest = worker.partition("/")
+        return next((each.tool_at(rest, name) for each in self.workers if each.name == first), None)
 
     def parts(self) -> Iterator[Definition]:
         yield self

@@ -14,7 +14,7 @@ from waypost.nodes.prompt import builtins_on_offer
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Proposal, Report
 from waypost.records import Usage
-from waypost.tools.execution import hold, perform, propose
+from waypost.tools.execution import hold, perform, propose, stored_outcome
 from waypost.tools.gate import Call, Held, Outcome
 from waypost.tools.toolbox import Toolbox, unknown_tool
 
@@ -71,6 +71,8 @@ class _Turn:
                 found = await propose(step.scope, tool, proposal["args"], key)
             except InvalidInput as error:
                 found = Outcome("invalid", f"The arguments do not fit {proposal['name']}: {error}.")
+        if not (isinstance(found, Call) or is_worker or (tool is None and proposal["name"] in BUILTINS)):
+            found = await stored_outcome(step.scope, key) or found
         if isinstance(found, Call) and is_read and not (found.gate or self.waiting):
             self.reads.append(found)
             return True

@@ -12,6 +12,7 @@ from waypost.nodes.spec import Step
 from waypost.nodes.state import Answer, fresh
 from waypost.plain import plain
 from waypost.storage import ledger
+from waypost.storage.recalls import RECALLED
 from waypost.tools.toolbox import Toolbox
 
 MANY_TOOLS = 20
@@ -41,7 +42,9 @@ async def take_up(step: Step) -> None:
         if budget < agent.limits.prompt_tokens:
             scope.keep(f"{name}:budget", budget)
     if agent.memory:
-        progress["recalled"] = await scope.once(f"{name}:recalled", lambda: _recall(step, request))
+        progress["recalled"] = f"{name}:{RECALLED}"
+        text = await scope.once(progress["recalled"], lambda: _recall(step, request))
+        attempt.cache[scope.place, progress["recalled"]] = text
     if len((toolbox := await step.toolbox()).specs) > MANY_TOOLS:
         # A follow-up such as "yes, do it" says little alone.
         recent = " ".join(message.text for message in said[-3:])

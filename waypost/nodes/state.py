@@ -64,7 +64,7 @@ class Progress(TypedDict):
     tasks: dict[str, list[str]]  # For each worker, the keys of the tasks it was last given.
     redone: dict[str, int]
     # The prompt
-    recalled: str
+    recalled: str  # The name of the run value that holds them, so that memories can be erased from it.
     offered: list[str] | None  # The tools on offer, if not all.
     is_long: bool  # The tools for notes and paging are on offer.
     summary: str

@@ -1,5 +1,6 @@
 """Deciding a request: once, with a verb that fits its kind, and with a value that fits its schema."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -114,9 +115,10 @@ def _check_value(request: Request, value: Any, definition: "Definition | None") 
     from waypost.tools.schemas import check_against, without
 
     assert request.schema is not None
-    path = request.worker.split("/") if request.worker else []
-    toolbox = definition.toolbox_of(path) if definition and request.about == "call" else None
-    tool = toolbox and toolbox.by_name.get(request.tool or "")
+    tool = None
+    if definition and request.about == "call":
+        with suppress(LookupError):
+            tool = definition.tool_at(request.worker, request.tool or "")
     if tool and without(tool.parameters.schema, "description") == without(request.schema, "description"):
         tool.parameters.check(value)
     else:

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from langsmith import tracing_context
+
 from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs.agent import Agent
@@ -61,7 +63,8 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
         finally:
             await services.store.change(run_id, record, "learn")
 
-    await learn(services.memory, lesson, ask)
+    with tracing_context(enabled=False):  # A trace would keep the memories too.
+        await learn(services.memory, lesson, ask)
 
 
 def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Lesson]:

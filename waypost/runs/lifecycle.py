@@ -29,9 +29,11 @@ def check_code(run: RunTx, definition: "Definition") -> None:
 
     sql = "SELECT * FROM calls WHERE run_id = :id AND kind = 'tool' AND state IN :states"
     for call in run.tx.all(sql, id=run.id, states=ledger.OPEN):
-        toolbox = definition.toolbox_of(call["worker"].split("/") if call["worker"] else [])
-        if toolbox is not None:
-            check_unchanged(run, call, toolbox.by_name.get(call["tool"]))
+        try:
+            tool = definition.tool_at(call["worker"], call["tool"])
+        except LookupError:
+            continue  # The gate checks it when the run comes to it.
+        check_unchanged(run, call, tool)
 
 
 def revive(run: RunTx, definition: "Definition | None", me: Owner) -> None:

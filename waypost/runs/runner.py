@@ -6,19 +6,17 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, Unpack
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from waypost.errors import Incompatible, InvalidInput, WaitTimeout
 from waypost.plain import as_text, dumps, plain
 from waypost.records import Event, Run
 from waypost.runs import decisions, lifecycle, starting
-from waypost.runs.chores import Chores
 from waypost.runs.decisions import Decision
-from waypost.runs.reader import Reader
-from waypost.runs.wiring import open_services
+from waypost.runs.dispatcher import Dispatcher
 from waypost.settings import Settings, load_settings
-from waypost.storage import requests, retention, views
+from waypost.storage import requests, retention
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import RunTx, find_run
 
@@ -28,14 +26,10 @@ if TYPE_CHECKING:
     from waypost.graphs.definition import Definition
     from waypost.memory.retrieval import Reranker
     from waypost.models.choice import Model
-    from waypost.runs.driver import Driver
     from waypost.runs.replay import Replay
 
 logger = logging.getLogger("waypost")
 
-POLL_SECONDS = 0.2
-CLOSE_GRACE_SECONDS = 5.0
-CHORE_GRACE_SECONDS = 30.0
 RECOVER_AT_ONCE = 100
 
 
@@ -50,14 +44,7 @@ class RunOptions(TypedDict, total=False):
     version: str | None
 
 
-class Queue(Protocol):
-    """Takes the runs that are due, for a server's scheduler or a fleet's workers to drive."""
-
-    async def put(self, run: Row) -> None:
-        """`run` has at least id, workflow, user_id and events. SQL stays the truth, so this may lose it."""
-
-
-class AsyncRunner(Reader):
+class AsyncRunner(Dispatcher):
     """Runs agents, teams and workflows on one database. Closing it stops its runs at a checkpoint.
 
     db: a file path or a postgresql:// URL. redis: a URL. lease: seconds until a silent owner counts as dead.
@@ -75,32 +62,8 @@ class AsyncRunner(Reader):
         reranker: "Reranker | None" = None,
         settings: Settings | None = None,
     ) -> None:
-        super().__init__(workflows)
-        given = {"db": db and os.fspath(db), "redis": redis, "lease": lease}
-        self.settings = load_settings(settings, **given)
-        self.services, self.queue = open_services(self.settings, deps, embeddings, reranker)
-        self.memory = self.services.memory
-        self.chores = Chores(self.services)
-        self.chores.handlers["learn"] = self._learn
-        self.learns_at_once = True
-        """Whether a drive ends by learning from its run. A server does that when it has room."""
-        self.is_closed = False
-        self.services.store.listeners.append(self._on_events)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self, grace: float = CLOSE_GRACE_SECONDS) -> None:
-        """Stop this runner's runs, which `resume` or `recover` take up again. A write under way is waited for."""
-        if self.is_closed:
-            return
-        self.is_closed = True
-        if "driver" in vars(self):
-            await self.driver.close(grace, CHORE_GRACE_SECONDS if grace else 0)
-        await self.services.close()
+        settings = load_settings(settings, db=db and os.fspath(db), redis=redis, lease=lease)
+        super().__init__(workflows, settings, deps, embeddings, reranker)
 
     # Starting
 
@@ -181,7 +144,7 @@ class AsyncRunner(Reader):
 
     async def resume(self, run_id: str, *, wait: bool = True) -> Run:
         """Go on with a paused or failed run, or take over from a dead owner."""
-        if (drive := self.driver.drives.get(run_id)) and drive.stop_as:
+        if (drive := self._drive_of(run_id)) and drive.stop_as:
             await asyncio.wait([drive.task])
         me = self.services.owner
 
@@ -198,7 +161,7 @@ class AsyncRunner(Reader):
         await self.services.store.change(
             run_id, lambda run: lifecycle.pause(run, self.services.owner), "pause"
         )
-        if "driver" in vars(self) and (drive := self.driver.drives.get(run_id)):
+        if drive := self._drive_of(run_id):
             drive.stop("paused", None)
         return await self.get(run_id)
 
@@ -223,17 +186,6 @@ class AsyncRunner(Reader):
         for chore in await self.chores.due(limit=2**31):
             await self.chores.do(chore)
         return [run for run in found if run]
-
-    async def due(self, *, limit: int = 2**31, any_workflow: bool = False) -> list[Row]:
-        """Expire what is overdue, then list the runs that should be running and have no live owner."""
-        await self._expire()
-        names = None if any_workflow else list(self.workflows)
-        return await self._read(lambda tx: lifecycle.due(tx, self.services.owner, names, limit))
-
-    async def drive(self, run_id: str) -> None:
-        """Drive a run to its next stop if it is due, and otherwise do nothing. This is what a worker does."""
-        self._check_open()
-        await asyncio.shield(self.driver.launch(run_id).task)
 
     # Looking back
 
@@ -297,22 +249,14 @@ class AsyncRunner(Reader):
                     await self.cancel(run.id)
         while deleted := await db.write(lambda tx: retention.erase(tx, user), "erase"):
             total += deleted
-        await self.memory.forget(user, scrub=False)
-        await self.services.controls.cache_forget(user)
-        await db.scrub()
+        for forget in self.services.on_erase:
+            forget(user)
+        try:
+            await self.services.controls.cache_forget(user)
+            await self.memory.forget(user, scrub=False)
+        finally:
+            await db.scrub()
         return total
-
-    # Inside
-
-    @cached_property
-    def driver(self) -> "Driver":
-        from waypost.runs.driver import Driver
-
-        return Driver(self.services, self._registry, self._after_drive)
-
-    def _check_open(self) -> None:
-        if self.is_closed:
-            raise InvalidInput("This runner is closed. Use it inside its `with` block, or make a new one.")
 
     async def _create(self, workflow: "str | Definition", input: Any, options: RunOptions) -> str:
         self._check_open()
@@ -358,100 +302,3 @@ class AsyncRunner(Reader):
         """A run's code. Lacking it is an error only if nobody else would drive the run."""
         is_needed = to_drive and self.queue is None
         return self._registry.for_run(tx, row) if is_needed or row["workflow"] in self.workflows else None
-
-    async def _go_on(self, run_id: str, here: bool = True) -> Run:
-        """Drive a run, or if another owner has it, wait for that one."""
-        if here and (self.queue is None or (await self._row(run_id))["workflow"] in self.workflows):
-            drive = self.driver.launch(run_id)
-            try:
-                await asyncio.shield(drive.task)
-            except asyncio.CancelledError:
-                drive.stop("paused", 0)
-                await asyncio.wait([drive.task])
-                raise
-        run = await self.get(run_id)
-        return await self.wait(run_id) if run.status in ("queued", "running") and not self.is_closed else run
-
-    async def _leave(self, run_id: str) -> Run:
-        """Leave a run for whoever takes the queue, or for a later `wait`, `resume` or `recover`."""
-        if self.queue:
-            await self._dispatch(run_id)
-        return await self.get(run_id)
-
-    async def _dispatch(self, run_id: str) -> None:
-        if self.queue is None:
-            self.driver.launch(run_id)
-        elif (row := await self._row(run_id))["status"] in ("queued", "running"):
-            await self.queue.put(row)
-
-    async def _follow(
-        self, run_id: str, after: int | None, *, tokens: bool, here: bool
-    ) -> AsyncIterator[Event]:
-        def look(tx: Tx) -> tuple[Row, list[Event], bool]:
-            row = find_run(tx, run_id)
-            is_due = row["status"] == "queued" or lifecycle.is_orphan(row, tx.now, self.services.owner)
-            return row, [] if after is None else views.events(tx, row, after), is_due
-
-        await self._expire()
-        drive, queued = None, None
-        async with self.services.live.follow(run_id, tokens=tokens) as news:
-            while True:
-                row, events, is_due = await self._read(look)
-                # Tokens that came before these events were read belong before the reply that they make up.
-                early = [token for _ in range(news.qsize()) if (token := news.get_nowait())]
-                for event in _in_order(events, early):
-                    yield event
-                after = events[-1].seq if events else after
-                if drive and drive.task.done():
-                    await drive.task  # An error of ours, such as `Incompatible`, is the caller's to see.
-                if row["status"] not in ("queued", "running") or self.is_closed:
-                    break
-                if is_due and (here or self.queue is None) and row["workflow"] in self.workflows:
-                    drive = self.driver.launch(run_id)
-                elif is_due and self.queue and queued != row["events"]:
-                    queued = row["events"]
-                    await self.queue.put(row)
-                with suppress(TimeoutError):
-                    while token := await asyncio.wait_for(news.get(), POLL_SECONDS):
-                        yield token
-        if drive := drive or ("driver" in vars(self) and self.driver.ending.get(run_id)):
-            await asyncio.shield(drive.task)
-
-    async def _outwait_lease(self, run_id: str) -> None:
-        """An owner on another host is dead only if its lease ends without being renewed."""
-        first, me = await self._row(run_id), self.services.owner
-
-        def is_silent(tx: Tx) -> bool:
-            row = find_run(tx, run_id)
-            return bool(row["status"] == "running" and tx.now < row["lease_until"] == first["lease_until"])
-
-        while (
-            first["status"] == "running" and not me.is_local(first["owner"]) and await self._read(is_silent)
-        ):
-            await asyncio.sleep(POLL_SECONDS)
-
-    def _on_events(self, run: Row, events: list[Event]) -> None:
-        self.services.live.publish(run["id"])
-        drive = self.driver.drives.get(run["id"]) if "driver" in vars(self) else None
-        if drive and run["status"] == "cancelled":
-            drive.lose()
-        elif (
-            run["status"] == "queued"
-            and not self.is_closed
-            and any(event.data.get("late") for event in events)
-        ):
-            self.services.spawn(self._dispatch(run["id"]))
-
-    async def _after_drive(self, run_id: str) -> None:
-        if self.learns_at_once and any(definition.learns for definition in self.workflows.values()):
-            for chore in await self.chores.due(["learn"], run_id):
-                await self.chores.do(chore)
-
-    async def _learn(self, run_id: str, seq: int) -> None:
-        from waypost.runs.lessons import learn_from
-
-        await learn_from(self.services, self._registry, run_id)
-
-
-def _in_order(events: list[Event], tokens: list[Event]) -> list[Event]:
-    return sorted([*events, *tokens], key=lambda event: event.at) if tokens else events

@@ -45,10 +45,13 @@ def new_id() -> str:
 
 def check_name(what: str, value: object) -> None:
     if not (
-        isinstance(value, str) and value.strip() and value == searchable(value) and len(value) <= MAX_NAME
+        isinstance(value, str)
+        and value.strip()
+        and value == searchable(value)
+        and len(value.encode()) <= MAX_NAME
     ):
         raise InvalidInput(
-            f"{what}={shorten(repr(value), 60)} cannot be used. Give text of 1 to {MAX_NAME:,} characters."
+            f"{what}={shorten(repr(value), 60)} cannot be used. Give text of 1 to {MAX_NAME:,} bytes."
         )
 
 

@@ -16,7 +16,8 @@ from waypost.storage.runs import RunStore
 from waypost.telemetry.observer import observe
 
 if TYPE_CHECKING:
-    from waypost.runs.runner import Queue
+    from waypost.runs.dispatcher import Queue
+    from waypost.storage.redis import RedisLink
 
 
 def open_services(
@@ -31,24 +32,29 @@ def open_services(
         memory = Memory(db, settings.memory, embeddings=embeddings, reranker=reranker)
         threads = Threads(settings.tool_threads)
         services = Services(settings, store, Owner(db.folder), LocalControls(), Live(), memory, threads, deps)
-        return services, _share(services, settings.redis) if settings.redis else None
+        return services, _share(services) if settings.redis else None
     except BaseException:
         db.close()
         raise
 
 
-def _share(services: Services, url: str) -> "Queue":
-    """Move limits and live news to Redis, under a prefix that is this database's alone."""
+def open_link(settings: Settings, identity: str) -> "RedisLink":
+    """Redis, under a prefix that belongs to the database with this identity alone."""
     if not (find_spec("redis") and find_spec("docket")):
         raise InvalidInput("A Redis URL is set, which needs its client. Run: pip install 'waypost[redis]'")
+    from waypost.storage.redis import RedisLink
+
+    return RedisLink(settings.redis or "", f"{settings.worker.namespace}:{identity}")
+
+
+def _share(services: Services) -> "Queue":
+    """Move limits and live news to Redis, and give its queue."""
+    link = open_link(services.settings, services.store.db.identity)
     from waypost.attempts.redis_live import RedisLive
     from waypost.models.redis_controls import RedisControls
     from waypost.runs.queue import RedisQueue
-    from waypost.storage.redis import RedisLink
 
-    settings = services.settings
-    link = RedisLink(url, f"{settings.worker.namespace}:{services.store.db.identity}")
-    services.controls = RedisControls(link, settings.lease)
+    services.controls = RedisControls(link, services.settings.lease)
     services.live = RedisLive(link)
     queue = RedisQueue(link)
     services.closing.push_async_callback(queue.close)

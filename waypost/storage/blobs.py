@@ -82,17 +82,23 @@ class Shelf:
         self.unwritten: dict[str, bytes] = {}
         # The message is held too, so that its id() cannot pass to another object.
         self._known: dict[int, tuple[str, BaseMessage]] = {}
+        self._marked: dict[int, tuple[str, BaseMessage]] = {}
         self._longest = REMEMBERED
 
-    def put(self, data: bytes) -> str:
-        ref = hashlib.blake2b(data, digest_size=10).hexdigest()
+    def mark(self, message: "BaseMessage", prefix: str) -> None:
+        """Start this message's reference with `prefix`, so that it can be found without being read."""
+        self._marked[id(message)] = (prefix, message)
+
+    def put(self, data: bytes, prefix: str = "") -> str:
+        ref = prefix + hashlib.blake2b(data, digest_size=10).hexdigest()
         self.unwritten[ref] = data
         return ref
 
     def ref(self, message: "BaseMessage") -> str:
         known = self._known.get(id(message))
         if known is None:
-            known = self._known[id(message)] = (self.put(encode_message(message)), message)
+            prefix = self._marked[id(message)][0] if id(message) in self._marked else ""
+            known = self._known[id(message)] = (self.put(encode_message(message), prefix), message)
         return known[0]
 
     def refs(self, messages: "Sequence[BaseMessage]") -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from waypost.plain import digest, dumps, loads
 from waypost.records import moment
+from waypost.storage import recalls
 from waypost.storage.database import Row, Tx
 
 MARK_SECONDS = 90 * 86400
@@ -134,6 +135,8 @@ def remove(tx: Tx, user: str, ids: Collection[str]) -> list[MemoryItem]:
     gone = lineage(tx, user, ids)
     ids = [item.id for item in gone]
     tx.run("DELETE FROM memories WHERE user_id = :user AND id IN :ids", user=user, ids=ids)
+    if recallable := [item.id for item in gone if item.namespace is None]:
+        recalls.erase(tx, user, recallable)
     _settle(tx, user, ids)
     return gone
 
@@ -145,6 +148,7 @@ def forget(tx: Tx, user: str, by_run: str | None = None) -> int:
     _set_mark(tx, user, "forgotten", tx.now)
     if by_run is not None:
         _set_mark(tx, user, digest("erased", by_run), tx.now)
+    recalls.erase(tx, user)
     return tx.run("DELETE FROM memories WHERE user_id = :user", user=user)
 
 

@@ -5,8 +5,8 @@ from waypost.storage.database import Tx
 from waypost.storage.ledger import UNSETTLED
 
 BATCH = 200
-_BY_RUN = ("run_values", "requests", "calls", "replies", "events", "chores")
-_BY_THREAD = ("checkpoints", "checkpoint_writes", "blobs", "runs")
+_BY_RUN = ("run_values", "requests", "calls", "replies", "events", "chores", "reads")
+_BY_THREAD = ("checkpoints", "checkpoint_writes", "blobs", "threads", "runs")
 
 
 def delete_threads(tx: Tx, thread_ids: list[str]) -> int:
@@ -53,7 +53,10 @@ def prune(tx: Tx, seconds: float) -> int:
 
 def erase(tx: Tx, user: str) -> int:
     """Delete a batch of a user's threads, whatever their state."""
-    tx.run("DELETE FROM spending WHERE user_id = :user", user=user)
+    for table in ("spending", "threads", "reads"):
+        tx.run(f"DELETE FROM {table} WHERE user_id = :user", user=user)
+    tx.run("DELETE FROM sessions WHERE token_id IN (SELECT id FROM tokens WHERE name = :user)", user=user)
+    tx.run("DELETE FROM tokens WHERE name = :user", user=user)
     rows = tx.all(
         "SELECT DISTINCT thread_id FROM runs WHERE user_id = :user LIMIT :batch", user=user, batch=BATCH
     )

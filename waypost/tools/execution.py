@@ -9,6 +9,8 @@ from waypost.attempts.scope import Scope
 from waypost.errors import Incompatible, describe
 from waypost.models.controls import Throttled
 from waypost.plain import plain, shorten
+from waypost.storage import ledger
+from waypost.storage.runs import RunTx
 from waypost.telemetry.masking import mask_secrets
 from waypost.tools import gate, reads, writes
 from waypost.tools.definition import Tool, ToolContext
@@ -39,6 +41,21 @@ async def hold(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | Hel
     """Open the call's request if it needs one, but do not begin it: earlier calls come first."""
     found = await _admit(scope, call, may_begin=False, skip=skip)
     return found if isinstance(found, Outcome | Held) else None
+
+
+async def stored_outcome(scope: Scope, key: str) -> Outcome | None:
+    """For a call that today's code cannot make: how it ended, if the ledger knows. An open one is `Incompatible`."""
+
+    def look(run: RunTx) -> Outcome | None:
+        row = ledger.find(run.tx, run.id, key)
+        if row is not None and row["state"] in ledger.OPEN:
+            gate.check_unchanged(run, row, None)
+        return row and gate.outcome_of(row)
+
+    try:
+        return await scope.attempt.journal.commit(look, "intent") if scope.attempt.has_past else None
+    except Incompatible as error:
+        raise Failed(error) from None
 
 
 async def perform(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | Held:

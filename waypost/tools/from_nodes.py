@@ -41,6 +41,7 @@ async def _call(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> Any
         call = await propose(scope, tool, args, key)
     except InvalidInput as error:
         raise InvalidInput(f"The arguments do not fit {tool.name}: {error}.") from None
+    await scope.trace_decisions()
     while isinstance(outcome := await perform(scope, call), Held):
         await scope.wait([outcome.request_id])
     if outcome.state == "done":

@@ -103,7 +103,7 @@ def check_unchanged(run: RunTx, row: Row, tool: Tool | None, args: Any = None) -
     advice = "Go on with the earlier code, or reject the call or cancel the run."
     if tool is None:
         raise Incompatible(
-            f"Run {run.id} has an open call to {row['tool']}, and there is no such tool now. {advice}"
+            f"Run {run.id} has an open call to {row['tool']}, and no such tool takes its arguments now. {advice}"
         )
     if args is not None and row["proposed"] != digest(tool.name, args, size=8):
         raise Incompatible(

@@ -309,11 +309,11 @@ class Pool:
     """A runner's connections, including those that are still closing."""
 
     def __init__(self) -> None:
-        self._keys: dict[Connection, object] = {}
+        self._keys: dict[Connection, tuple[object, ...]] = {}
 
     def find(self, server: Server, user: str | None) -> Connection | None:
         """The user's connection, opened if need be. None while there is no room for it."""
-        key = (server.place, server.env, server.headers, server.settings.stateless or [user])
+        key = ([] if server.settings.stateless else [user], server.env, server.headers)
         alike = [each for each in self._keys if each.server.place == server.place]
         if own := next((each for each in alike if self._keys[each] == key and not each.is_retired), None):
             return own
@@ -325,6 +325,12 @@ class Pool:
         if spare and not any(each.is_retired for each in alike):
             min(spare, key=lambda each: each.used_at).retire()
         return None
+
+    def forget(self, user: str) -> None:
+        """End a user's sessions, and with them what the servers hold in memory for that user."""
+        for connection, (owner, *_) in self._keys.items():
+            if owner == [user]:
+                connection.retire()
 
     async def close(self) -> None:
         for connection in self._keys:
@@ -342,6 +348,7 @@ class Link:
         if Pool not in services.resources:
             services.resources[Pool] = Pool()
             services.closing.push_async_callback(services.resources[Pool].close)
+            services.on_erase.append(services.resources[Pool].forget)
         self._pool: Pool = services.resources[Pool]
 
     async def tools(self) -> dict[str, types.Tool]:

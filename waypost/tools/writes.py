@@ -18,7 +18,7 @@ from waypost.tools.invoking import Ending, consult, invoke
 from waypost.tools.reads import breaker_record
 
 STILL_RUNNING = "The call may still be running; if it ends, its own result settles this."
-HAS_ENDED = "The call is no longer running."
+HAS_ENDED = "It is no longer running here."
 
 
 async def write(scope: Scope, call: Call, begun: Begun) -> Outcome | None:

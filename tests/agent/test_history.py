@@ -1,0 +1,143 @@
+"""Replay, fork and versions."""
+
+import pytest
+from langgraph.graph import START, StateGraph
+
+from tests.promises.world import EXPECTED
+from waypost import Agent, InvalidInput, Runner, Workflow, tool
+from waypost.testing import ScriptedModel, call
+
+VERSIONS = """live = "v1"  # what everyone gets
+[canary]
+version = "v2"
+share = {share}
+[versions.v1]
+instructions = "第一版"
+[versions.v2]
+instructions = "Second."
+tools = ["look"]
+limits = {{ turns = 3 }}
+"""
+
+
+def finished(runner, world, definition, **options):
+    return world.operate(runner, runner.run(definition, "Go.", **options))
+
+
+@pytest.mark.parametrize("kind", EXPECTED)
+def test_a_replay_calls_no_model_and_has_no_effect(runner, world, kind):
+    run = finished(runner, world, getattr(world, kind)())
+    before = world.lines(), runner.events(run.id)
+    replay = runner.replay(run.id, allow_nodes=kind == "workflow")
+    assert (replay.difference, replay.model_calls) == (None, run.usage.model_calls)
+    assert (world.lines(), runner.events(run.id)) == before
+
+
+def test_a_waiting_run_and_a_later_run_of_a_thread_replay_too(runner, world):
+    agent = world.agent("hello", call("refund", order="1"), "done")
+    runner.run(agent, "Hi.", thread="t")
+    run = runner.run(agent, "Refund.", thread="t")
+    assert runner.replay(run.id).ok
+    assert runner.replay(runner.approve(run.pending[0].id).id).model_calls == 2
+
+
+def test_a_replay_reports_the_first_difference(db, runner, world):
+    team = world.team()
+    run = finished(runner, world, team)
+    inner, other = team.workers
+    changes = {
+        "instructions differ": (1, team.replace(instructions="Be brief.")),
+        "order was removed": (
+            2,
+            team.replace(
+                workers=[inner, other.replace(tools=[*other.tools[:3], tool(lambda id: 1, name="charge")])]
+            ),
+        ),
+    }
+    for words, (turn, changed) in changes.items():
+        with Runner(changed, db=db) as today:
+            difference = today.replay(run.id).difference
+        assert words in difference.what and difference.key == {1: "1", 2: "1.1/1"}[turn]
+
+
+def test_a_fork_repeats_no_earlier_write_and_asks_again_at_later_gates(runner, world):
+    agent = world.agent(call("mail", to="x"), call("refund", order="1"), "done")
+    run = finished(runner, world, agent)
+    fork = runner.fork(run.id, at=1)
+    assert (fork.parent, fork.thread != run.thread, len(world.effects)) == (run.id, True, 2)
+    assert "already succeeded" in fork.pending[0].reason and world.lines("think").count("think clerk 1") == 1
+    fork = runner.reject(fork.pending[0].id)
+    assert [m.text for m in fork.messages][:3] == ["Go.", "", "sent"] and runner.replay(fork.id).ok
+    assert runner.fork(fork.id, at=0).pending[0].tool == "mail"
+    assert runner.get(run.id) == run
+
+
+def test_a_fork_takes_another_input_or_model_and_keeps_the_threads_past(runner, world):
+    agent = world.agent("hello", call("look", order="1"), "done")
+    runner.run(agent, "Hi.", thread="t")
+    run = runner.run(agent, "Go.", thread="t")
+    other = ScriptedModel(lambda prompt: f"heard {prompt[-1].text}")
+    assert [m.text for m in runner.fork(run.id, input="Stop.", model=other).messages] == [
+        "Hi.",
+        "hello",
+        "Stop.",
+        "heard Stop.",
+    ]
+    assert runner.fork(run.id, at=1, input="Instead.", model=other).output == "heard Instead."
+    assert [m.text for m in other.prompts[-1][1:4]] == ["Hi.", "hello", "Go."] and world.lines("look") == [
+        "look 1"
+    ]
+    with pytest.raises(InvalidInput, match="0 to 2"):
+        runner.fork(run.id, at=3)
+
+
+def test_a_fork_of_a_team_redoes_no_finished_task(runner, world):
+    run = finished(runner, world, world.team())
+    before = world.lines()
+    assert runner.fork(run.id, at=1).output == "clerk done"
+    assert world.lines() == [*before, "think lead 2"]
+
+
+def test_replay_and_fork_refuse_the_users_own_nodes(runner, world):
+    graph = StateGraph(dict).add_node("own", lambda state: world.log("charge x")).add_edge(START, "own")
+    run = runner.run(Workflow("flow", graph), {})
+    for verb in (runner.replay, runner.fork):
+        with pytest.raises(InvalidInput, match="allow_nodes"):
+            verb(run.id)
+    assert world.effects == ["charge x"]
+
+
+def test_versions_load_without_a_restart_and_a_run_keeps_its_own(runner, world, tmp_path):
+    path = tmp_path / "clerk.toml"
+    path.write_text(VERSIONS.format(share=0), encoding="utf-8-sig")
+    model = ScriptedModel([call("refund", order="1"), "done"], by_turn=True)
+    agent = Agent("a", model=model, tools=[world.look, world.refund], versions=path)
+    first = runner.run(agent, "Go.", user="ann")
+    path.write_text(VERSIONS.format(share=1).replace("第一版", "Edited."))
+    assert runner.run(agent, "Go.", user="ann").version == "v2" and "refund" not in model.offered[-1]
+    assert runner.approve(first.pending[0].id).version == "v1" and model.prompts[-1][0].text.startswith(
+        "第一版"
+    )
+    for broken in ("live = ", VERSIONS.format(share=0).replace('"look"', '"typo"')):
+        path.write_text(broken)
+        assert runner.run(agent, "Go.", user="ann").version == "v2"
+    with pytest.raises(InvalidInput, match="no tool typo"):
+        agent.replace()
+
+
+def test_a_canary_takes_a_stable_share_and_rolls_back_in_one_step(world, tmp_path):
+    path = tmp_path / "clerk.toml"
+
+    def on_canary():
+        return {user for user in map(str, range(1000)) if agent.pin(user, None)[0] == "v2"}
+
+    path.write_text(VERSIONS.format(share=0.1))
+    agent = Agent("a", model="m", tools=[world.look], versions=path)
+    few = on_canary()
+    path.write_text(VERSIONS.format(share=0.25))
+    assert 70 < len(few) < 130 and few < on_canary()
+    agent.versions.roll_back()
+    assert on_canary() == set() and "# what everyone gets" in path.read_text()
+    path.write_text(path.read_text().replace('live = "v1"', 'live = "v2"'))
+    agent.versions.roll_back()
+    assert agent.pin("ann", None)[0] == "v1"

@@ -1,0 +1,74 @@
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.checkpoint.conformance.test_utils import generate_checkpoint, generate_metadata
+from langgraph.graph import START, MessagesState, StateGraph
+
+from waypost import Agent, AsyncRunner, Busy
+from waypost.runs import lifecycle
+from waypost.storage.checkpointer import Checkpointer
+from waypost.storage.database import open_database
+from waypost.storage.fenced import FencedCheckpointer
+from waypost.storage.journal import Journal
+from waypost.storage.states import Codec
+from waypost.testing import ScriptedModel
+
+
+@pytest.fixture
+def database(db):
+    opened = open_database(db)
+    yield opened
+    opened.close()
+
+
+async def test_it_passes_the_conformance_suite(database):
+    @checkpointer_test(name="Waypost")
+    async def saver():
+        yield Checkpointer(database)
+
+    report = await validate(saver)
+    assert [failure for result in report.results.values() for failure in result.failures or ()] == []
+    assert report.passed_all_base() and sum(result.tests_passed for result in report.results.values()) > 50
+
+
+async def test_a_message_is_stored_once_and_comes_back_whole(database):
+    reply = AIMessage(
+        [{"type": "thinking", "thinking": "嗯", "signature": "abc"}],
+        additional_kwargs={"raw": b"\x00\xff", "lc": 1, "type": "constructor"},
+        tool_calls=[{"name": "a", "args": {"n": 0}, "id": "1"}],
+        id="reply",
+    )
+    graph = StateGraph(MessagesState).add_node("one", lambda state: {"messages": [reply]})
+    graph.add_node("two", lambda state: {}).add_edge(START, "one").add_edge("one", "two")
+    compiled, config = (
+        graph.compile(checkpointer=Checkpointer(database)),
+        {"configurable": {"thread_id": "t"}},
+    )
+    await compiled.ainvoke({"messages": [HumanMessage("", id="q")]}, config)
+    assert (await compiled.aget_state(config)).values["messages"] == [HumanMessage("", id="q"), reply]
+    assert len(await database.read(lambda tx: tx.all("SELECT ref FROM blobs"))) == 2
+
+
+async def test_a_write_checks_the_fence_in_its_own_transaction(db):
+    async with AsyncRunner(Agent("a", model=ScriptedModel([])), db=db) as runner:
+        store, run_id = runner.services.store, await runner._create("a", "Go.", {})
+
+        async def take_over():
+            row = await store.change(
+                run_id, lambda run: lifecycle.claim(run, runner.services.owner, 60) and run, "claim"
+            )
+            return FencedCheckpointer(Journal(store, row), Codec(), buffered=False)
+
+        old = await take_over()
+        config = await old.aput(
+            old.root, generate_checkpoint(channel_values={"n": 1}), generate_metadata(), {}
+        )
+        new = await take_over()
+        with pytest.raises(Busy):
+            await old.aput(
+                config, generate_checkpoint(channel_values={"n": 2}), generate_metadata(step=1), {}
+            )
+        with pytest.raises(Busy):
+            await old.aput_writes(config, [("n", 3)], "task")
+        saved = await new.latest()
+    assert (saved.checkpoint["channel_values"], saved.pending_writes) == ({"n": 1}, [])

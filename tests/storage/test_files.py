@@ -1,0 +1,108 @@
+"""SQLite's file: what is refused, and that nothing is lost or left behind."""
+
+import asyncio
+import resource
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.promises.world import World, finish, spawn
+from waypost import Agent, Incompatible, InvalidInput, Limits, Runner, StorageError, tool
+from waypost.storage.database import open_database
+from waypost.testing import ScriptedModel, call
+
+pytestmark = pytest.mark.sqlite_only
+
+
+def run_sql(path, sql):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(sql)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "words"),
+    [
+        (lambda db: Path(db).write_text("not a database, " * 99), StorageError, "backup"),
+        (lambda db: run_sql(db, "CREATE TABLE runs (km)"), InvalidInput, "another program"),
+        (
+            lambda db: (
+                Runner(db=db).close(),
+                run_sql(db, "UPDATE waypost_version SET version_num = '9999'"),
+            ),
+            Incompatible,
+            "newer Waypost",
+        ),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_refused_and_left_as_it_was(db, spoil, error, words):
+    spoil(db)
+    before = Path(db).read_bytes()
+    with pytest.raises(error, match=words):
+        Runner(db=db)
+    assert Path(db).read_bytes() == before
+
+
+def fill_the_disk(db, folder):
+    world = World(folder)
+
+    def mail(to: str):
+        world.log(f"mail {to}")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with Runner(db=db) as runner, pytest.raises(StorageError, match="space"):
+        runner.run(world.agent(call("mail", to="x"), "done", tools=[mail]), "Go.")
+
+
+def test_a_disk_that_fills_after_a_write_loses_nothing_and_repeats_nothing(db, tmp_path):
+    world = World(tmp_path)
+    assert finish(spawn(fill_the_disk, db, tmp_path)) == 0
+    with Runner(world.agent(call("mail", to="x"), "done"), db=db) as runner:
+        [run] = runner.recover()
+    assert (run.pending[0].kind, world.lines()) == ("unknown_outcome", ["think clerk 1", "mail x"])
+
+
+def open_and_close(db):
+    Runner(db=db).close()
+
+
+def test_processes_that_start_at_once_migrate_once(db):
+    assert [finish(child) for child in [spawn(open_and_close, db) for _ in range(3)]] == [0] * 3
+
+
+async def test_a_refused_write_undoes_none_that_share_its_commit(db):
+    def write(day):
+        def work(tx):
+            tx.run("INSERT INTO spending (user_id, day, cost) VALUES ('', :day, 1)", day=str(day))
+            if day % 2:
+                raise InvalidInput("odd")
+
+        return work
+
+    with closing(open_database(db)) as database:
+        ends = await asyncio.gather(
+            *(database.submit(write(day)) for day in range(50)), return_exceptions=True
+        )
+        kept = await database.read(lambda tx: [int(row["day"]) for row in tx.all("SELECT day FROM spending")])
+    assert sorted(kept) == list(range(0, 50, 2)) == [day for day, end in enumerate(ends) if end is None]
+
+
+def test_the_disk_grows_linearly_with_a_runs_length(tmp_path):
+    def size(turns):
+        path = tmp_path / f"{turns}.db"
+        model = ScriptedModel([*(call("put", n=n) for n in range(turns)), "done"])
+        agent = Agent(
+            "a",
+            model=model,
+            tools=[tool(lambda n: f"{n} " * 300, name="put")],
+            limits=Limits(turns=999, tokens=10**9),
+        )
+        with Runner(db=path) as runner:
+            assert runner.run(agent, "Go.").output == "done"
+        return path.stat().st_size
+
+    empty, short, long = size(0), size(40), size(160)
+    assert (long - empty) / 160 < 1.5 * (short - empty) / 40

@@ -1,0 +1,39 @@
+"""The copies of memories that runs keep: what was recalled, and the prompts that quoted it."""
+
+from waypost.storage.blobs import pack
+from waypost.storage.database import Tx
+
+RECALLED = "recalled"
+"""Ends the name of a run value that holds recalled memories."""
+QUOTES_MEMORIES = "m"
+"""Starts the reference of a stored message that quotes them. No digest starts so."""
+
+_ERASED = pack({"type": "system", "content": "[This message quoted memories that were since erased.]"})
+
+
+def erase(tx: Tx, user: str, memory_ids: list[str] | None = None) -> None:
+    """Erase them from the user's runs that recalled any of these memories, or with None, any at all."""
+    events = tx.all(
+        "SELECT runs.id, runs.thread_id, events.data FROM runs JOIN events ON events.run_id = runs.id "
+        "WHERE runs.user_id = :user AND events.type IN ('recalled', 'forked')",
+        user=user,
+    )
+    # A fork has its parent's prompts, and no event of its own that says what they quote.
+    rows = [
+        row
+        for row in events
+        if memory_ids is None or '"parent"' in row["data"] or any(each in row["data"] for each in memory_ids)
+    ]
+    if rows:
+        tx.run(
+            "UPDATE run_values SET data = :empty WHERE run_id IN :ids AND name LIKE :name",
+            empty=b'""',
+            ids=[row["id"] for row in rows],
+            name=f"%:{RECALLED}",
+        )
+        tx.run(
+            "UPDATE blobs SET data = :erased WHERE thread_id IN :ids AND ref >= :mark",
+            erased=_ERASED,
+            ids=[row["thread_id"] for row in rows],
+            mark=QUOTES_MEMORIES,
+        )
