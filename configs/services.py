@@ -78,6 +78,10 @@ class Postgres:
         if (self._data / "postmaster.pid").exists():
             self._control("stop", "-m", mode)
 
+    @property
+    def pid(self) -> int:
+        return int((self._data / "postmaster.pid").read_text().split()[0])
+
     def remove(self) -> None:
         self.stop("immediate")
         shutil.rmtree(self._data.resolve(), ignore_errors=True)
@@ -128,6 +132,7 @@ class Redis:
             pidfile "{self._pid}"
             logfile redis.log
         """
+        self._pid.unlink(missing_ok=True)  # An old one may name another process by now.
         command = [_need("redis-server", "redis-server"), "-"]
         subprocess.run(command, input=settings.encode(), cwd=self._folder, check=True, capture_output=True)
         deadline = time.monotonic() + START_SECONDS

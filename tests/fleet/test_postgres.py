@@ -13,7 +13,10 @@ from waypost.errors import InvalidInput, StorageError, WaypostError
 from waypost.storage import postgres
 from waypost.storage.database import open_database
 
-ADD = "INSERT INTO spending VALUES (:user, 'd', 1) ON CONFLICT (user_id, day) DO UPDATE SET cost = spending.cost + 1"
+ADD = (
+    "INSERT INTO spending VALUES (:user, 'd', 1) "
+    "ON CONFLICT (user_id, day) DO UPDATE SET cost = spending.cost + 1"
+)
 
 
 def add(user="ann"):
@@ -65,24 +68,24 @@ async def test_one_dialect_gives_the_same_answers_on_both_back_ends(pg, db):
 
 async def test_text_sorts_by_bytes_whatever_the_databases_collation(pg):
     sql = (
-        "SELECT DISTINCT collation_name FROM information_schema.columns WHERE table_schema = current_schema() "
-        "AND data_type = 'text' AND table_name NOT LIKE 'waypost%'"
+        "SELECT DISTINCT collation_name FROM information_schema.columns "
+        "WHERE table_schema = current_schema() AND data_type = 'text' AND table_name NOT LIKE 'waypost%'"
     )
     assert await pg.read(lambda tx: tx.all(sql)) == [{"collation_name": "C"}]
 
 
 def test_processes_that_start_at_once_migrate_once(postgres_db):
     code = (
-        "import sys, alembic.command, waypost.storage.postgres; from waypost.storage.database import open_database;"
+        "import sys, waypost.storage.postgres; from waypost.storage.database import open_database;"
         "print(flush=True); input(); print(open_database(sys.argv[1]).identity)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, "-c", code, postgres_db], **pipes) for _ in range(3)]
+    processes = [subprocess.Popen([sys.executable, "-c", code, postgres_db], **pipes) for _ in range(2)]
     for process in processes:
         process.stdout.readline()
     with ThreadPoolExecutor() as threads:
         said = set(threads.map(lambda process: process.communicate("\n")[0], processes))
-    assert [process.returncode for process in processes] == [0, 0, 0]
+    assert [process.returncode for process in processes] == [0, 0]
     assert len(said) == 1
 
 

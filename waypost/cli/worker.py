@@ -28,9 +28,7 @@ def worker(
     ] = None,
     port: Annotated[
         int | None,
-        typer.Option(
-            min=0, max=65535, metavar="N", help="Serve /healthz, /readyz and /metrics on this port."
-        ),
+        typer.Option(min=0, max=65535, metavar="N", help="Serve health and metrics on this port."),
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address for --port.")] = "127.0.0.1",
 ) -> None:

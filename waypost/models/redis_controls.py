@@ -112,7 +112,8 @@ class RedisControls(Controls):
             try:
                 pause = 0.005
                 while await rank(holds=False) >= places:
-                    await asyncio.sleep(pause := min(pause * 2, LONGEST_POLL_SECONDS))
+                    pause = min(pause * 2, LONGEST_POLL_SECONDS)
+                    await asyncio.sleep(pause)
                 renewal = link.spawn(renew())
                 yield
             finally:

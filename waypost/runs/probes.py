@@ -25,7 +25,7 @@ Answer = tuple[int, bytes, str]
 
 @contextmanager
 def serve_probes(runner: "AsyncRunner", worker: "Worker", host: str, port: int) -> Iterator[int]:
-    """Serve /healthz, /readyz and /metrics, and give the port. Each answer needs the worker's event loop."""
+    """Serve health and metrics, and give the port. Each answer needs the worker's event loop."""
     loop, db = asyncio.get_running_loop(), runner.services.store.db
 
     def count(tx: Tx) -> tuple[dict[str, int], int]:
@@ -34,9 +34,9 @@ def serve_probes(runner: "AsyncRunner", worker: "Worker", host: str, port: int) 
         return {row["kind"]: row["n"] for row in waiting}, tx.all(sql, names=list(runner.workflows))[0]["n"]
 
     async def answer(path: str) -> Answer:
-        if path == "/healthz":  # Not the database: restarting a worker would not mend that.
+        if path == "/health/live":  # Not the database: restarting a worker would not mend that.
             return 200, b"ok\n", _TEXT
-        if path == "/readyz":
+        if path == "/health/ready":
             await db.read(lambda tx: None)
             return (200, b"ok\n", _TEXT) if worker.is_serving else (503, b"stopping\n", _TEXT)
         if path != "/metrics" or not runner.settings.telemetry.metrics:

@@ -66,6 +66,10 @@ class RedisQueue:
         ) as worker:
             await worker.run_forever()
 
+    async def workers(self, workflow: str) -> int:
+        """How many workers have this workflow."""
+        return len(await self.link.call((await self._docket(workflow)).workers))
+
     async def close(self) -> None:
         dockets, self._dockets = self._dockets.values(), {}
         if closing := [asyncio.create_task(docket.__aexit__(None, None, None)) for docket in dockets]:

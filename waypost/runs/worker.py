@@ -25,6 +25,7 @@ Job = tuple[str, int]
 SWEEP_SECONDS = 1.0
 POLL_SECONDS = 0.25
 SWEEP_RUNS = 500
+RECONCILE_RUNS = 50
 OFFER_AGAIN_SECONDS = 30.0
 SHUN_SECONDS = 5.0
 SHUN_INCOMPATIBLE_SECONDS = 300.0
@@ -38,10 +39,19 @@ async def work(runner: "AsyncRunner", stop: asyncio.Event) -> None:
 
 
 async def reconcile(runner: "AsyncRunner") -> None:
-    """Expire what is overdue, and enqueue again the oldest runs that are due and have no live owner."""
-    due = await runner.due(limit=SWEEP_RUNS, any_workflow=True)
+    """Expire what is overdue, and enqueue again the oldest queued runs. Workers find a dead one's runs."""
+    due = await _due(runner, RECONCILE_RUNS)
     if queue := _redis_queue(runner):
-        await queue.put_all(due)
+        await queue.put_all([row for row in due if row["status"] == "queued"])
+
+
+async def _due(runner: "AsyncRunner", limit: int) -> list[Row]:
+    rows = await runner.due(limit=limit)
+    if cap := runner.settings.worker.per_user:  # One user's backlog must not fill the list.
+        names = list(runner.workflows)
+        rows = [row for row in rows if row["status"] == "running"]
+        rows += await runner.services.store.db.read(lambda tx: shares.within(tx, cap, names, limit))
+    return rows
 
 
 def _redis_queue(runner: "AsyncRunner") -> "RedisQueue | None":
@@ -192,12 +202,7 @@ class Worker:
             await self._queue.put_all([due[job] for job in new])
 
     async def _due(self) -> dict[Job, Row]:
-        runner, limit = self._runner, SWEEP_RUNS + len(self._shunned)
-        rows = await runner.due(limit=limit)
-        if cap := self._settings.per_user:  # One user's backlog must not fill the list.
-            names = list(runner.workflows)
-            rows = [row for row in rows if row["status"] == "running"]
-            rows += await runner.services.store.db.read(lambda tx: shares.within(tx, cap, names, limit))
+        rows = await _due(self._runner, SWEEP_RUNS + len(self._shunned))
         return {job: row for row in rows if (job := (row["id"], row["events"])) not in self._shunned}
 
     async def _do_chores(self) -> None:

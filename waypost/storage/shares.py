@@ -38,10 +38,10 @@ def within(tx: Tx, cap: int, workflows: list[str], limit: int, like: str | None 
         "SELECT id, workflow, line.user_id, status, events FROM "
         "(SELECT id, workflow, user_id, status, events, created_at, "
         "ROW_NUMBER() OVER (PARTITION BY user_id ORDER BY created_at) AS place FROM runs "
-        f"WHERE status = 'queued' AND workflow IN :names AND COALESCE(lease_until, 0) <= :recent {whose}) AS line "
-        f"LEFT JOIN (SELECT user_id, COUNT(*) AS held FROM runs WHERE {_HOLDS} {whose} GROUP BY user_id) AS busy "
-        "ON busy.user_id = line.user_id WHERE line.user_id = '' OR place + COALESCE(held, 0) <= :cap "
-        "ORDER BY created_at LIMIT :limit",
+        f"WHERE status = 'queued' AND workflow IN :names AND COALESCE(lease_until, 0) <= :recent {whose}) "
+        f"AS line LEFT JOIN (SELECT user_id, COUNT(*) AS held FROM runs WHERE {_HOLDS} {whose} "
+        "GROUP BY user_id) AS busy ON busy.user_id = line.user_id "
+        "WHERE line.user_id = '' OR place + COALESCE(held, 0) <= :cap ORDER BY created_at LIMIT :limit",
         names=workflows,
         recent=tx.now - KEPT_SECONDS,
         like=like,

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+from configs.services import free_port
+from tests.fleet.parts import talker, until
+from waypost.cli import checks, main
+
+APP = """
+from waypost import Agent
+from waypost.testing import ScriptedModel
+agent = Agent("talker", model={model})
+"""
+
+
+@pytest.fixture
+def app(tmp_path):
+    def write(model="ScriptedModel()"):
+        (path := tmp_path / f"app_{tmp_path.name[-12:]}.py").write_text(APP.format(model=model))
+        return str(path)
+
+    return write
+
+
+async def findings(app=None, db=None):
+    return [(each.state, each.part, each.says) async for each in checks.examine(app, db)]
+
+
+def said(found, state, part):
+    return " ".join(says for *which, says in found if which == [state, part])
+
+
+def test_a_new_project_is_healthy_and_gets_no_files(tmp_path, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["doctor", "--json"])
+    assert not ended.value.code
+    assert {each["part"] for each in json.loads(capsys.readouterr().out)} >= {"settings", "database", "redis"}
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_fault_is_named_at_once_with_no_password(app, monkeypatch, capsys):
+    closed = f"ann:hunter2@127.0.0.1:{free_port()}"
+    monkeypatch.setenv("WAYPOST_DB", f"postgresql://{closed}/runs")
+    monkeypatch.setenv("WAYPOST_REDIS", f"redis://{closed}")
+    monkeypatch.setenv("WAYPOST_MEMORY__CHROMA_URL", f"http://{closed}")
+    monkeypatch.setenv("WAYPOST_MCP__FILES__COMMAND", '["no-such-program"]')
+    monkeypatch.setenv("WAYPOST_REDIS_URL", "x")
+    with pytest.raises(SystemExit) as ended:
+        main(["doctor", "--app", app("'openai:gpt-4.1'")])
+    assert ended.value.code == 1
+    out, err = capsys.readouterr()
+    failed = {line.split()[1]: line for line in out.splitlines() if line.startswith("fail")}
+    fixes = {
+        "models": "OPENAI_API_KEY", "database": "WAYPOST_DB", "redis": "WAYPOST_REDIS",
+        "memory": "chroma_url", "mcp": "no-such-program",
+    }  # fmt: skip
+    assert failed.keys() == fixes.keys()
+    assert all(fix in failed[part] for part, fix in fixes.items())
+    assert "The nearest is WAYPOST_REDIS." in out
+    assert "hunter2" not in out + err
+
+
+async def test_a_bad_setting_is_the_one_finding(monkeypatch):
+    monkeypatch.setenv("WAYPOST_LEASE", "soon")
+    [(state, part, says)] = await findings()
+    assert (state, part) == ("fail", "settings") and "WAYPOST_LEASE" in says
+
+
+async def test_it_sees_whether_a_workflow_has_a_worker(app, fleet, postgres_db, redis_url, monkeypatch):
+    monkeypatch.setenv("WAYPOST_REDIS", redis_url)
+    monkeypatch.setattr(checks, "STALLED_SECONDS", 0)
+    await (await fleet.runner(talker())).start("talker", "hello")
+    found = await findings(path := app(), postgres_db)
+    assert "No worker has talker" in said(found, "warn", "redis")
+    assert "talker" in said(found, "warn", "runs")
+    assert "PostgreSQL" in said(found, "ok", "database")
+
+    worker = await fleet.worker(talker())
+    await until(lambda: worker.runner.queue.workers("talker"))
+    assert "Workers for talker: 1" in said(await findings(path, postgres_db), "ok", "redis")

@@ -1,0 +1,35 @@
+"""`waypost doctor`: check the settings and each dependency, and say what to fix."""
+
+import asyncio
+from dataclasses import asdict
+
+import typer
+
+from waypost.cli.common import App, Db, Json
+
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+def doctor(app: App = None, db: Db = None, as_json: Json = False) -> None:
+    """Check the settings, your code and each service. It calls no model. The status is 1 if a check fails."""
+    from waypost.cli import output, text
+    from waypost.cli.checks import Finding, examine
+
+    async def report() -> list[Finding]:
+        found, screen = [], output.stdout()
+        async for each in examine(app, db):
+            found.append(each)
+            if not as_json:
+                screen.say(
+                    (f"{each.state:<6}", _STYLES[each.state]), f"{each.part:<10}", text.line(each.says)
+                )
+        return found
+
+    found = asyncio.run(report())
+    if as_json:
+        output.write_json([asdict(each) for each in found])
+    raise typer.Exit(any(each.state == "fail" for each in found))
