@@ -95,8 +95,17 @@ async def whoami(ctx: Context) -> str:
 note("pids", os.getpid())
 if sys.argv[2:]:
     import uvicorn
+    from starlette.responses import Response
 
-    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    app = server.streamable_http_app()
+
+    async def front(scope, receive, send):
+        """With ?new in its address, it refuses the versions of the protocol that have a handshake."""
+        is_old = dict(scope.get("headers", ())).get(b"mcp-protocol-version", b"") < b"2026"
+        is_refused = scope.get("query_string") == b"new" and is_old
+        await (Response(status_code=400) if is_refused else app)(scope, receive, send)
+
+    config = uvicorn.Config(front, log_level="critical")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[2]))])
 else:
     server.run()

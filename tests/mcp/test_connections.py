@@ -11,6 +11,7 @@ import pytest
 from tests.mcp.support import do, obedient, until
 from waypost import AsyncRunner
 from waypost.tools.mcp import MCP
+from waypost.tools.mcp_client import Pool
 
 VICTIM = """
 import pathlib, sys
@@ -56,6 +57,27 @@ async def test_users_share_a_server_only_if_it_is_declared_stateless(runner, web
     assert await counts(runner, web.agent(), "ann", "bo", None) == [1, 1, 1]
 
 
+async def test_a_server_with_only_the_newer_protocol_is_reached_too(runner, web):
+    run = await runner.run(obedient(MCP(url=f"{web.where['url']}?new")), do("pay", amount=5))
+    assert run.output == "已付 5"
+
+
+async def test_forgetting_a_user_ends_their_session_alone(runner, web):
+    assert await counts(runner, web.agent(), "ann", "bo") == [1, 1]
+    runner.services.resources[Pool].forget("ann")
+    assert await counts(runner, web.agent(), "ann", "bo") == [1, 2]
+
+
+async def test_a_server_that_died_between_calls_is_replaced_with_no_doubt(runner, shop):
+    async def kill_it(name, args):
+        shop.alive()[0].kill()
+        await until(lambda: not shop.alive())
+
+    agent = shop.agent(approval=kill_it)
+    assert (await runner.run(agent, do("pay", amount=5))).output == "已付 5"
+    assert len(shop.noted("pids")) == 2
+
+
 async def test_the_connection_unused_for_longest_makes_room(runner, web):
     agent = web.agent(max_connections=2)
     assert await counts(runner, agent, "ann", "bo", "ann", "cy", "ann", "bo") == [1, 1, 2, 1, 3, 1]
@@ -86,7 +108,7 @@ async def test_an_idle_server_is_stopped(runner, shop):
 
 async def test_the_late_result_of_a_slow_write_settles_it(runner, web, monkeypatch):
     monkeypatch.setattr("waypost.tools.mcp.WRITE_PATIENCE", 60)
-    run = await runner.run(web.agent(timeout=1), do("pay", amount=5, then="wait"))
+    run = await runner.run(web.agent(timeout=1.5), do("pay", amount=5, then="wait"))
     assert [each.kind for each in run.pending] == ["unknown_outcome"]
     (web.folder / "go").touch()
     await until(lambda: not runner.services.calls)
@@ -96,7 +118,7 @@ async def test_the_late_result_of_a_slow_write_settles_it(runner, web, monkeypat
 
 async def test_a_server_that_hangs_is_stopped_and_its_write_stays_in_doubt(runner, shop, monkeypatch):
     monkeypatch.setattr("waypost.tools.mcp_client.PROBE_SECONDS", 0.2)
-    agent = shop.agent(timeout=1, trust_hints=True)
+    agent = shop.agent(timeout=1.5, trust_hints=True)
     write, read = await asyncio.gather(
         runner.run(agent, do("pay", amount=5, then="hang"), user="ann"),
         runner.run(agent, do("look", order="hang"), user="bo"),

@@ -36,6 +36,7 @@ PerUser = Mapping[str, str] | Callable[..., Any]
 REACH_SHARE = 0.8
 # In time-outs: a write that is overdue gets as long again, since its result would settle the doubt.
 WRITE_PATIENCE = 2
+_INSTALL = "MCP servers need the mcp extra. Run: pip install 'waypost[mcp]'"
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -95,7 +96,7 @@ class MCP(ToolSource):
                 'For any other, use MCP(command=["program", "argument"]) or MCP(url="https://...").'
             )
         if find_spec("mcp") is None:
-            raise InvalidInput("MCP servers need the mcp extra. Run: pip install 'waypost[mcp]'")
+            raise InvalidInput(_INSTALL)
         self.name = name
         given: dict[str, Any] = {key: _unpathed(value) for key, value in options.items() if value is not None}
         self._functions = {
@@ -120,8 +121,11 @@ class MCP(ToolSource):
             context = ToolContext.of(attempt)
             values[key] = await consult(attempt, self._functions[key], settings.connect_timeout, context)
             settings = self._validated(values)
-        # The import takes about a second, for which other runs should not stand still.
-        client = await asyncio.to_thread(import_module, "waypost.tools.mcp_client")
+        try:
+            # The import takes about a second, for which other runs should not stand still.
+            client = await asyncio.to_thread(import_module, "waypost.tools.mcp_client")
+        except ImportError as error:  # An older SDK is installed.
+            raise InvalidInput(f"{error}. {_INSTALL}") from None
         link: Link = client.Link(attempt, client.Server(self.name, settings))
         listed = await link.tools()
         _check_names(link.server, listed)
