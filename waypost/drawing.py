@@ -102,7 +102,7 @@ def _ranks(diagram: "Graph") -> dict[str, int]:
         for target in targets[name]:
             if finished[target] < finished[name]:
                 ranks[target] = max(ranks[target], ranks[name] + 1)
-    if END in ranks:
+    if END in ranks and not targets[END]:
         ranks[END] = max(ranks.values())
     return ranks
 
@@ -173,7 +173,7 @@ def _spread(rows: list[list[_Spot]], tops: dict[_Spot, _Spot]) -> None:
         one, other = tops[left], tops[right]
         apart = max((left.width + right.width) / 2 + left.loop + GAP, after[one].get(other, 0))
         after[one][other] = before[other][one] = apart
-    joined = defaultdict(list)
+    joined: dict[_Spot, list[_Spot]] = defaultdict(list)
     for spot, top in tops.items():
         joined[top] += [tops[each] for each in spot.above + spot.below if tops[each] is not top]
     order = list(TopologicalSorter(before).static_order())

@@ -1,0 +1,128 @@
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from itertools import combinations
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from langchain_core.runnables.graph import Graph
+
+from waypost import Agent, Runner, Team, tool
+from waypost.drawing import graph_html, graph_svg, request_html, run_html
+from waypost.testing import ScriptedModel, call
+
+MARKUP = '<img src="x"> & $1 or $2'
+NAMES = ["__start__", "__end__", "a", "检索资料", "W" * 60, "b", "c", "d", MARKUP]
+
+
+def graph(edges):
+    made = Graph()
+    for name in dict.fromkeys(name for edge in edges for name in edge[:2]):
+        made.add_node(None, name)
+    for source, target, *label in edges:
+        made.add_edge(made.nodes[source], made.nodes[target], *label, conditional=bool(label))
+    return made
+
+
+def boxes(svg):
+    """Each node's left, top, width and height, by its name."""
+    groups = (each for each in ElementTree.fromstring(svg) if each.find("{*}rect") is not None)
+    return {
+        each.findtext("{*}title"): [float(each.find("{*}rect").get(k)) for k in ("x", "y", "width", "height")]
+        for each in groups
+    }
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.names, self.text = set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.names |= {tag, *dict(attrs)}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@settings(max_examples=100, deadline=None, database=None)
+@given(st.lists(st.tuples(*[st.sampled_from(NAMES)] * 2, st.sampled_from([None, "是", MARKUP])), max_size=25))
+def test_any_graph_has_every_node_and_edge_in_the_picture_and_no_boxes_overlap(edges):
+    svg = graph_svg(diagram := graph(edges))
+    root, drawn = ElementTree.fromstring(svg), boxes(svg)
+    _, _, width, height = map(float, root.get("viewBox").split())
+    assert drawn.keys() == diagram.nodes.keys()
+    assert all(x >= 0 and y >= 0 and x + w <= width and y + h <= height for x, y, w, h in drawn.values())
+    for (x, y, w, _), (other_x, other_y, other_w, _) in combinations(drawn.values(), 2):
+        assert y != other_y or x + w < other_x or other_x + other_w < x
+    loops = [source for source, target, _ in edges if source == target]
+    assert len(root.findall(".//{*}path[@fill='none']")) == len(edges) - len(loops) + len(set(loops))
+
+
+def test_an_agents_loop_runs_straight_down_and_fits_a_phone():
+    svg = graph_svg(Agent("support", model=ScriptedModel()).diagram())
+    spine = [boxes(svg)[name] for name in ("__start__", "plan", "execute", "observe", "reflect")]
+    assert [y for _, y, _, _ in spine] == sorted({y for _, y, _, _ in spine})
+    assert len({round(x + w / 2) for x, _, w, _ in spine}) == 1
+    assert float(ElementTree.fromstring(svg).get("viewBox").split()[2]) <= 320
+
+
+def test_a_team_shows_its_workers_by_name():
+    team = Team("lead", model=ScriptedModel(), workers=[Agent("撰稿人", model=ScriptedModel())])
+    assert "撰稿人" in boxes(graph_svg(team.diagram()))
+
+
+@pytest.mark.parametrize(("lit", "found"), [("b", ["b"]), (None, []), ("gone", [])])
+def test_only_the_lit_node_is_highlighted(lit, found):
+    root = ElementTree.fromstring(graph_svg(graph([("a", "b")]), lit))
+    assert [each.findtext("{*}title") for each in root.findall("{*}g[@aria-current]")] == found
+
+
+def test_a_chain_longer_than_the_recursion_limit_is_drawn():
+    assert len(boxes(graph_svg(graph([(f"n{n}", f"n{n + 1}") for n in range(1100)])))) == 1101
+
+
+def test_names_stay_text_and_nothing_is_loaded_or_styled():
+    diagram = graph([(MARKUP, "nul\x00", MARKUP)])
+    assert boxes(graph_svg(diagram)).keys() == {MARKUP, r"nul\x00"}
+    assert Page(graph_html(MARKUP, diagram)).names.isdisjoint({"img", "src", "href", "style", "script", "id"})
+
+
+@pytest.fixture
+def runner(db):
+    @tool(approval=True)
+    def send(text: str) -> str:
+        """Send a message."""
+        return MARKUP
+
+    script = [call("update_plan", steps=[MARKUP]), call("send", text="x" * 5000 + MARKUP + "\u202e"), MARKUP]
+    with Runner(Agent("clerk", model=ScriptedModel(script), tools=[send]), db=db) as made:
+        yield made
+
+
+def test_a_run_shows_the_call_that_decides_it_and_all_of_its_text_stays_text(runner):
+    run = runner.run("clerk", MARKUP, user=MARKUP)
+    waiting = Page(run_html(run))
+    assert "waiting" in waiting.text
+    assert f"○ {MARKUP}" in waiting.text
+
+    run = runner.approve(re.search(r'runner\.approve\("(\w+)"\)', waiting.text)[1], by=MARKUP)
+    done = Page(run_html(run))
+    assert f"Output{MARKUP}" in done.text
+    assert f"{run.usage.model_calls} model calls · 1 tool call ·" in done.text
+    decided = Page(request_html(runner.requests(run.id)[0]))
+    assert f"approved by {MARKUP}" in decided.text
+    assert "runner." not in done.text + decided.text
+    assert "img" not in waiting.names | done.names | decided.names
+
+
+def test_a_request_shows_all_of_its_arguments_and_only_the_verbs_that_fit(runner):
+    [request] = runner.run("clerk", "Send it").pending
+    text = Page(request_html(request)).text
+    assert "x" * 5000 in text
+    assert r"$2\u202e" in text
+    unknown = Page(request_html(replace(request, kind="unknown_outcome"))).text
+    assert set(re.findall(r"runner\.(\w+)", unknown)) == {"resolve"}
