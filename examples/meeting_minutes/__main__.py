@@ -2,8 +2,10 @@
 
 import getpass
 import hashlib
+import io
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -67,7 +69,7 @@ def main(
         raise typer.Exit(WAITING) from None
 
 
-def take_up(runner: Runner, given: dict[str, object], again: bool) -> Run:
+def take_up(runner: Runner, given: Mapping[str, object], again: bool) -> Run:
     """The thread is named after the input, which is how the same command finds its run."""
     thread = "minutes-" + hashlib.sha256(json.dumps(given).encode()).hexdigest()[:16]
     for run in runner.runs(thread=thread, limit=1):
@@ -133,4 +135,6 @@ def show(*texts: str) -> None:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     typer.run(main)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from examples.meeting_minutes.parts import Part
 from examples.meeting_minutes.records import Item, Note, Source
 from examples.meeting_minutes.text import HAN, one_line, says, words
-from examples.meeting_minutes.transcript import Turn
+from examples.meeting_minutes.transcript import Turn, attendee
 
 NEARBY_TURNS = 2
 NEARBY_CHARACTERS = 240
@@ -60,14 +60,6 @@ def loose_ends(parts: Iterable[Part], items: Iterable[Item]) -> list[Source]:
             if cited.isdisjoint(range(turn.number - 1, turn.number + 2)):
                 found += [_source(turn, each) for each in _sentences(turn.text) if _is_binding(each)]
     return found
-
-
-def attendee(name: str, attendees: Sequence[str]) -> str | None:
-    """The one attendee whom a full name, or a part of one, can mean."""
-    exact = [each for each in attendees if words(each) == words(name)]
-    partly = [each for each in attendees if len(name) > 1 and says(each, name)]
-    found = exact or partly
-    return found[0] if len(found) == 1 else None
 
 
 def _is_binding(sentence: str) -> bool:

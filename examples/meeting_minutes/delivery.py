@@ -46,7 +46,7 @@ def saving(out: Path) -> Tool:
         return Verdict.unknown(f"{folder} exists, but does not hold these minutes.")
 
     @tool(approval=True, verify=verify)
-    def save_minutes(name: str, markdown: str, minutes: dict[str, Any]) -> dict[str, str]:
+    def save_minutes(minutes: dict[str, Any], name: str, markdown: str) -> dict[str, str]:
         """Save the minutes as Markdown and JSON, in a new folder of this name."""
         if not re.fullmatch(r"[\w-]+", name):
             raise ToolError(f"{name!r} cannot be a folder's name. Use letters, digits and hyphens.")

@@ -23,12 +23,13 @@ from examples.meeting_minutes.options import Options
 from examples.meeting_minutes.parts import Part, clean, split
 from examples.meeting_minutes.records import Gap, Item, Merge, Minutes, Notes
 from examples.meeting_minutes.text import one_line
-from examples.meeting_minutes.transcript import Language, load, parse
+from examples.meeting_minutes.transcript import Language, attendee, load, parse
 from waypost import InvalidInput, Limits, ModelFailed, Models, Rejected, ToolError, Workflow, acall_model
 
 TRIES = 3
+# How often the gateway has asked by the time that it gives up in each of these ways.
 # A bad key or an outage is no fault of the text: then the run fails, and can be resumed.
-_ABOUT_THE_TEXT = ("invalid_output", "cut_off", "empty", "filtered", "overflow")
+_TRIES_SPENT = {"invalid_output": 3, "empty": 3, "cut_off": 2, "filtered": 1, "overflow": 1}
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Pipeline:
         path = Path(state.get("task") or "meeting")
         transcript = parse(load(self._confined(path)) if state.get("task") else state.get("transcript") or "")
         given = [one_line(name) for name in state.get("attendees") or []]
-        silent = [name for name in given if name and not checks.attendee(name, transcript.attendees)]
+        silent = [name for name in given if name and not attendee(name, transcript.attendees)]
         name = one_line(state.get("name") or path.stem)
         parts = split([clean(turn) for turn in transcript.turns], self.options.tokens)
         return {
@@ -159,14 +160,10 @@ class Pipeline:
         try:
             reply = await acall_model(self.model, part.text or "-", instructions=instructions, output=Notes)
         except ModelFailed as error:
-            if error.kind not in _ABOUT_THE_TEXT:
+            if error.kind not in _TRIES_SPENT:
                 raise
-            spent = (
-                TRIES if error.kind == "invalid_output" else 1
-            )  # The gateway has asked three times itself.
-            return _report(
-                part, replace(so_far, problems=[one_line(str(error))], failures=so_far.failures + spent)
-            )
+            failures = so_far.failures + _TRIES_SPENT[error.kind]
+            return _report(part, replace(so_far, problems=[one_line(str(error))], failures=failures))
         items, problems = checks.check(reply.notes, part, meeting.attendees)
         # A model that mends one note may forget another, so what stood in an earlier try is kept.
         places = {(item.kind, item.sources[0].turn) for item in items}
@@ -179,7 +176,7 @@ class Pipeline:
             number=part.number,
             first=part.turns[0].number,
             last=part.turns[-1].number,
-            tries=TRIES,
+            tries=so_far.failures,
             problems=" ".join(so_far.problems[:3]),
             kept=len(so_far.items),
         )
@@ -202,7 +199,7 @@ class Pipeline:
         try:
             reply = await acall_model(self.model, state["text"], instructions=prompts.MERGE, output=Merge)
         except ModelFailed as error:
-            if error.kind not in _ABOUT_THE_TEXT:
+            if error.kind not in _TRIES_SPENT:
                 raise
             return {}  # The page's items stay as they are: perhaps repeated, but all there.
         return {"merges": {str(state["number"]): reply}}
@@ -234,7 +231,7 @@ class Pipeline:
         minutes = state["minutes"].model_dump(mode="json")
         try:
             saved = await self.save_minutes.ainvoke(
-                {"name": state["folder"], "markdown": state["markdown"], "minutes": minutes}
+                {"minutes": minutes, "name": state["folder"], "markdown": state["markdown"]}
             )
         except Rejected:
             return Command(goto="__end__")

@@ -6,6 +6,7 @@ import unicodedata
 HAN = "\u3400-\u9fff"
 # Terminal escapes, and the marks that hide or reorder text.
 _UNSEEN = re.compile(
+    r"\x1b\[[0-9;]*[A-Za-z]|"
     "[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\xad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ud800-\udfff\ufeff]"
 )
 _WORD = re.compile(rf"[{HAN}]|[^\W_{HAN}]+")

@@ -4,6 +4,7 @@ import html
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,7 @@ from typing import Literal
 import webvtt
 from webvtt.errors import MalformedCaptionError, MalformedFileError
 
-from examples.meeting_minutes.text import HAN, is_chinese, one_line
+from examples.meeting_minutes.text import HAN, is_chinese, one_line, says, words
 from waypost import InvalidInput
 
 MAX_BYTES = 5_000_000
@@ -98,15 +99,27 @@ def parse(text: str) -> Transcript:
             "The transcript has no speech in a known shape. Give an export of Zoom, Teams, Otter, "
             "Tencent Meeting or Feishu Minutes, or lines like `Ann Lee: Let's start.`"
         )
+    listed = _listed(heading)
     spelling: dict[str, str] = {}
+    for turn in turns:
+        if turn.speaker.casefold() not in spelling:
+            spelling[turn.speaker.casefold()] = attendee(turn.speaker, listed) or turn.speaker
     turns = [
-        replace(turn, number=number, speaker=spelling.setdefault(turn.speaker.casefold(), turn.speaker))
+        replace(turn, number=number, speaker=spelling[turn.speaker.casefold()])
         for number, turn in enumerate(turns, 1)
     ]
-    for name in _listed(heading):
-        spelling.setdefault(name.casefold(), name)
+    attendees = [name for name in dict.fromkeys([*spelling.values(), *listed]) if name]
     language: Language = "zh" if is_chinese(" ".join(turn.text for turn in turns)) else "en"
-    return Transcript(turns, heading, [name for name in spelling.values() if name], language)
+    heading = [line for line in heading if not _listed([line])]
+    return Transcript(turns, heading, attendees, language)
+
+
+def attendee(name: str, attendees: Sequence[str]) -> str | None:
+    """The one attendee whom a full name, or a part of one, can mean."""
+    exact = [each for each in attendees if words(each) == words(name)]
+    partly = [each for each in attendees if len(name) > 1 and says(each, name)]
+    found = exact or partly
+    return found[0] if len(found) == 1 else None
 
 
 def _listed(heading: list[str]) -> list[str]:
@@ -210,12 +223,21 @@ def _starts(lines: list[str], body: int, shape: re.Pattern[str]) -> dict[int, re
     found = {i: match for i in range(body, len(lines)) if (match := shape.fullmatch(lines[i]))}
     seen = Counter(match["name"] for match in found.values())
     starts: dict[int, re.Match[str]] = {}
-    for index, match in found.items():
+    candidates, latest = list(found.items()), ""
+    for position, (index, match) in enumerate(candidates):
         name = match["name"]
-        # "Friday 10:30" on the line under a speaker's is what they said.
-        is_speech = shape is _STAMPED and index - 1 in starts and not (name and seen[name] > 1)
-        if not is_speech and (not name or _is_speaker(name, seen, shape is _BRACKETED)):
-            starts[index] = match
+        if name and not _is_speaker(name, seen, shape is _BRACKETED):
+            continue
+        if shape is _STAMPED:
+            # "Friday 10:30" is speech or a title if it stands right under a speaker, or out of time's order.
+            time = _clock(match["time"])
+            ahead = candidates[position + 1 : position + 3]
+            coming = (_clock(each["time"]) for at, each in ahead if at - 1 not in found or not starts)
+            is_in_order = latest <= time <= next((each for each in coming if each >= latest), time)
+            if not (name and seen[name] > 1) and (index - 1 in starts or not is_in_order):
+                continue
+            latest = time
+        starts[index] = match
     return starts
 
 

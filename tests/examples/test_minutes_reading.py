@@ -22,6 +22,7 @@ SAVED_AS = {
     "as it is": lambda text: text,
     "on Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "padded": lambda text: "\n\n" + "".join(f"  {line} \t\n" for line in text.split("\n")),
+    "from a terminal": lambda text: "".join(f"\x1b[32m{line}\x1b[0m\n" for line in text.split("\n")),
     "with hard spaces": lambda text: text.replace(" ", "\xa0"),
 }
 
@@ -38,10 +39,15 @@ def test_every_export_gives_the_same_turns(name, saved):
     assert (transcript.language, [(t.time, t.speaker, t.text) for t in transcript.turns]) == expected
 
 
+def test_a_first_name_is_the_one_listed_attendee_who_has_it():
+    transcript = parse("Present: Ann Lee, Raj Patel, Raj Rao\nAnn: Hi.\nRaj: Hello.")
+    assert transcript.attendees == ["Ann Lee", "Raj", "Raj Patel", "Raj Rao"]
+
+
 def test_a_heading_is_no_speaker_and_names_the_silent_attendees():
     transcript = parse("Date: 20 April\n" + WEEKLY)
     assert transcript.attendees == ["Ann Lee", "Raj Patel", "Mia Costa", "Tom Berg"]
-    assert (transcript.turns[0].line, len(transcript.turns), len(transcript.heading)) == (5, 7, 3)
+    assert (transcript.turns[0].line, len(transcript.turns), len(transcript.heading)) == (5, 7, 2)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +87,7 @@ def test_a_colon_in_speech_begins_no_turn(line):
         ),
         ("WEBVTT\n\n0:0:1.5 --> 0:0:2.0\n<v A>1 &lt; 2</v><v B>Yes", [("A", "1 < 2"), ("B", "Yes")]),
         ("WEBVTT\n\n00:01.000 --> 00:02.000\nthe thing is: no", [("", "the thing is: no")]),
-        (json.dumps({"meeting_transcripts": [{"speaker": "A", "content": "\x1b[2JHi"}]}), [("A", "[2JHi")]),
+        (json.dumps({"meeting_transcripts": [{"speaker": "A", "content": "\x1b[2JHi"}]}), [("A", "Hi")]),
     ],
 )
 def test_names_are_read_as_people_and_tools_write_them(text, expected):
@@ -133,3 +139,8 @@ def test_one_giant_turn_is_cut_to_fit_and_loses_nothing(speech):
     assert "".join(turn.text for turn in pieces).replace(" ", "") == giant.replace(" ", "")
     assert {turn.speaker for turn in pieces} == {"Raj"}
     assert parts[-1].turns[-1].text == "Bye."
+
+
+def test_a_time_in_a_title_or_in_speech_begins_no_turn():
+    text = "Weekly Sync 10:00\nAnn  0:02\nWhen?\nFriday 10:30\n\nRaj  0:09\nOk."
+    assert said(text) == [("Ann", "When? Friday 10:30"), ("Raj", "Ok.")]
