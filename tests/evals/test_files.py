@@ -1,0 +1,84 @@
+import pytest
+
+from waypost import InvalidInput
+from waypost.evals import Case, append_case, load_cases
+from waypost.evals.values import fits, holds
+
+GOOD = "- name: a\n  input: hi\n  expect: {contains: x}\n"
+
+
+def load(tmp_path, text, name="cases.yaml"):
+    (tmp_path / name).write_bytes(text.encode())
+    return load_cases(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "typed", ["no", "1.10", "007", "2024-01-02", "12:30", "1_000", "true", "0x1F", "花生"]
+)
+def test_yaml_text_stays_as_it_was_typed(tmp_path, typed):
+    text = "- name: X\n  user: X\n  input: X\n"
+    text += "  expect:\n    contains: X\n    calls: [{tool: t, args: {id: X}}]\n"
+    (case,) = load(tmp_path, "\ufeff" + text.replace("X", typed).replace("\n", "\r\n"))
+    assert (case.name, case.user, case.input, *case.expect.contains) == (typed,) * 4
+    assert fits(case.expect.calls[0].args, {"id": typed})
+
+
+def test_yaml_numbers_are_numbers_in_data_and_defaults_apply(tmp_path):
+    text = "defaults: {tools: {t: {result: [19.90, 007, no, true]}}}\ncases:\n" + GOOD
+    assert load(tmp_path, text)[0].tools["t"][0].result == [19.9, "007", "no", True]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("# nothing\n", "no cases"),
+        ("- {name: a, input: hi}", "checks nothing"),
+        ("- {name: a, input: hi, expect: {contains: []}}", "checks nothing"),
+        ("- {name: a, input: hi, expect: {calls: [], others: any}}", "checks nothing"),
+        ("- {name: a, input: hi, expect: {contains: ''}}", "is empty"),
+        (GOOD + "- {name: b, input: hi, expect: {contain: x}}", "line 4.*Did you mean contains"),
+        ("- {name: a, input: hi, expect: {contains: x, answer: }}", "answer has no value"),
+        ("- {name: a, input: hi, expect: {contains: x, contains: y}}", "given twice"),
+        (GOOD.replace("hi", "Refund #W1042"), "drops #W1042"),
+        (GOOD + "  context: {plan: 1.10}", "text or a number"),
+        (GOOD.replace("hi", "!!python/name:os.getcwd ''"), "tag .* is not allowed"),
+        (GOOD + GOOD, "2 cases are named"),
+        ("&a [*a]", "levels"),
+        ("- name: [", "not valid YAML"),
+    ],
+)
+def test_a_case_that_could_mislead_is_refused(tmp_path, text, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        load(tmp_path, text)
+
+
+def test_a_broken_json_line_is_named(tmp_path):
+    line = '{"name": "a", "input": "hi", "expect": {"contains": "x"}}\n'
+    with pytest.raises(InvalidInput, match=r"line 3.*no key 'expct'"):
+        load(tmp_path, f"{line}\n{line.replace('expect', 'expct')}", "cases.jsonl")
+
+
+@pytest.mark.parametrize("before", ["", "# mine\n" + GOOD.rstrip(), "cases:\n" + GOOD])
+def test_appending_keeps_what_was_there(tmp_path, before):
+    path = tmp_path / "cases.yaml"
+    path.write_text(before)
+    case = Case(name="b", input="Order #1: no", context={"plan": "1.10", "n": 2}, expect={"answer": "007"})
+    append_case(path, case)
+    assert path.read_text().startswith(before)
+    assert load_cases(path)[-1] == case
+
+
+@pytest.mark.parametrize(
+    ("text", "part", "found"),
+    [
+        ("Paid $60.00.", "60", True),
+        ("Paid 19.90", "19.9", True),
+        ("已退款６０元", "60", True),
+        ("It’s DONE", "it's done", True),
+        ("Paid 160", "60", False),
+        ("Paid 60.50", "60", False),
+        ("Paid 1,600", "600", False),
+    ],
+)
+def test_contains_ignores_spelling_but_not_the_size_of_a_number(text, part, found):
+    assert holds(text, part) is found
