@@ -5,7 +5,6 @@ An agent's input is its script: turns as JSON, each a text, a call as [tool, arg
 
 import json
 import os
-import signal
 import time
 from pathlib import Path
 from typing import TypedDict
@@ -52,8 +51,6 @@ def ship(how: str) -> str:
     happen("ship")
     if how == "slowly":
         wait_for("shipped")
-    if how == "and die":
-        os.kill(os.getpid(), signal.SIGKILL)
     if how == "and raise":
         raise ConnectionError("the line dropped")
     return "shipped"

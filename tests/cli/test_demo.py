@@ -4,6 +4,9 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.cli.support import finish, say, terminal
+from tests.models.loopback import Loopback, calls
+
+PLAN = calls(("update_plan", {"steps": ["Refund"]}))
 
 
 def refunds(folder):
@@ -49,15 +52,34 @@ def test_on_a_terminal_the_amount_that_a_person_edits_is_paid_once(waypost):
     waypost("demo", "--keep", "kept").refused("new folder")
 
 
+def with_model(waypost, monkeypatch, *turns):
+    """Run the demo through a real provider's client, against a server that plays these turns."""
+
+    def reply(body):
+        if (
+            "refund" not in [tool["function"]["name"] for tool in body.get("tools", ())]
+            and server.requests[1:]
+        ):
+            return '{"on_track": true}'
+        return turns[sum(message["role"] == "assistant" for message in body["messages"])]
+
+    with Loopback(reply) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        return waypost("demo", "--model", "openai:test", "--keep", "kept")
+
+
+def test_a_model_that_tries_to_pay_again_is_refused(waypost, monkeypatch):
+    pay = calls(("refund", {"order_id": "1042", "amount": 49.9}))
+    result = with_model(waypost, monkeypatch, PLAN, pay, pay, "Refunded.")
+    assert (result.code, refunds("kept")) == (0, [("1042", 49.9)]), result
+    assert "SIGKILL" in result.out and "the demo rejects it" in result.out and "scripted" not in result.out
+
+
 def test_a_model_that_only_claims_to_have_paid_is_reported(waypost, monkeypatch):
-    from waypost.testing import call
-
-    def boast(prompt):
-        return "Refunded!" if prompt[-1].type == "tool" else call("update_plan", steps=["Refund"])
-
-    monkeypatch.setattr("waypost.demo.agent._script", boast)
-    result = waypost("demo")
-    assert result.code == 1 and "not done: the run completed, and the shop has 0 refunds" in result.out
+    result = with_model(waypost, monkeypatch, PLAN, "Refunded!")
+    assert result.code == 1
+    assert "openai:test did not do the task: the run completed, and the shop has 0 refunds" in result.out
 
 
 def test_a_model_without_its_key_is_one_line(waypost, monkeypatch):

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -47,8 +48,6 @@ def test_the_timeline_tells_the_run_in_order(desk, waiting):
 
 
 def test_a_model_call_is_rebuilt_as_the_model_got_it(desk):
-    import sys
-
     run = desk("run", "support", script(["look", {"echo": "hi"}], "Bye."), "--json").json["id"]
     sent = sys.modules["desk"].support.model.prompts[-1]
     rebuilt = desk("show", run, "--call", "2", "--json").json

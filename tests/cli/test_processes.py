@@ -128,10 +128,8 @@ def test_a_reader_that_goes_away_does_not_stop_the_run(desk):
 
 
 def test_a_full_disk_is_one_line_and_the_run_goes_on_afterwards(desk):
-    big = ["look", {"echo": "x" * 9000}]
-    turns = script(
-        ["ship", {"how": "now"}], *([big[0], {"echo": big[1]["echo"] + str(n)}] for n in range(3)), "Sent."
-    )
+    reads = [["look", {"echo": letter * 9000}] for letter in "xyz"]
+    turns = script(["ship", {"how": "now"}], *reads, "Sent.")
     desk("run", "support", "hello")
     room = 350_000  # Enough for the write-ahead log to take the run's first turn, and not its last.
     child = spawn(

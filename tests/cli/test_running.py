@@ -1,3 +1,4 @@
+import io
 import json
 import shlex
 from pathlib import Path
@@ -5,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.support import DESK, REFUND, effects, script
+from waypost.cli.output import Screen
+from waypost.cli.progress import Progress
+from waypost.records import Event, moment
 
 
 def test_the_answer_alone_goes_to_standard_output(desk):
@@ -104,3 +108,33 @@ def test_a_replay_with_changed_code_exits_with_1(desk):
     Path("changed.py").write_text("import desk\nagent = desk.support.replace(instructions='Be brief.')")
     replayed = desk("replay", run, "--app", "changed.py", "--json")
     assert (replayed.code, replayed.json["ok"], replayed.json["difference"]["turn"]) == (1, False, 1)
+
+
+def test_with_postgres_and_redis_a_run_is_still_driven_here(
+    desk, waiting, postgres_db, redis_url, monkeypatch
+):
+    monkeypatch.setenv("WAYPOST_DB", postgres_db)
+    monkeypatch.setenv("WAYPOST_REDIS", redis_url)
+    run, request = waiting("support", script(REFUND))
+    assert (desk("approve", request).code, effects()) == (0, ["refund 1042 100"])
+    desk("feedback", run, "1")
+    assert [(row["completion"], row["feedback"]) for row in desk("versions", "support", "--json").json] == [
+        (1, 1)
+    ]
+
+
+def test_a_terminal_shows_tokens_as_they_come_and_drops_those_taken_back(monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+
+    def frame(*events):
+        progress = Progress(Screen(drawn := io.StringIO()))
+        for kind, data in events:
+            progress.add(Event("r", 0, moment(0), kind, None, data))
+        with progress.live():
+            pass
+        return drawn.getvalue()
+
+    tokens = [("token", {"text": text}) for text in ("你", "好 \x1b", "[2J")]
+    assert r"你好 \u001b[2J" in frame(*tokens)
+    assert "你" not in frame(*tokens, ("token_reset", {}))

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -58,8 +57,7 @@ def build() -> typer.Typer:
         """
 
     for name in _MODULES:
-        if find_spec(f"waypost.cli.{name}"):
-            import_module(f"waypost.cli.{name}").register(cli)
+        import_module(f"waypost.cli.{name}").register(cli)
     return cli
 
 

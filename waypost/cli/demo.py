@@ -24,6 +24,7 @@ def demo(
 ) -> None:
     """Watch a refund survive a crash, and get paid once."""
     import asyncio
+    import signal
     from contextlib import nullcontext
     from pathlib import Path
     from tempfile import TemporaryDirectory
@@ -39,5 +40,10 @@ def demo(
         Path(keep).mkdir(parents=True, exist_ok=True)
     with nullcontext(keep) if keep else TemporaryDirectory(prefix="waypost-demo-") as folder:
         story = Story(Path(folder), settings.model, by, may_ask=not no_input, is_kept=bool(keep))
-        code = asyncio.run(story.tell())
+        # Being terminated, like Ctrl-C, must still remove the folder and end the child.
+        before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        try:
+            code = asyncio.run(story.tell())
+        finally:
+            signal.signal(signal.SIGTERM, before)
     raise typer.Exit(code)

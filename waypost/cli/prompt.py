@@ -54,9 +54,14 @@ def describe(screen: Screen, request: Request, *, with_run: bool = False, spaced
     if spaced:
         screen.say()
     screen.hang(Text("  "), Text.assemble((title, f"bold {style}"), (f"  ({', '.join(about)})", "dim")))
-    screen.hang(Text("  "), Text(text.line(request.reason)))
-    if request.kind != "stuck" and request.args not in (request.reason, {"question": request.reason}):
+    screen.hang(Text("  "), Text(_quoted(text.prose(request.reason.strip()))))
+    if request.about != "limit" and request.args not in (request.reason, {"question": request.reason}):
         _show_values(screen, request.args)
+
+
+def _quoted(said: str) -> str:
+    """Several lines get a margin, so that none can pass for an argument."""
+    return "\n".join(f"│ {each}" for each in said.split("\n")) if "\n" in said else said
 
 
 def _show_values(screen: Screen, args: Any) -> None:
@@ -65,7 +70,7 @@ def _show_values(screen: Screen, args: Any) -> None:
     width = min(max((cell_len(text.word(name)) for name in args), default=0), 24)
     for name, value in args.items():
         if isinstance(value, str) and "\n" in value:
-            shown = "\n".join(f"│ {each}" for each in text.exact(value).split("\n"))
+            shown = _quoted(text.exact(value))
         else:
             shown = text.literal(value, 2 if len(text.literal(value)) > 60 else None)
         head = Text(f"    {text.word(name)}{' ' * (width - cell_len(text.word(name)))} = ", "dim")

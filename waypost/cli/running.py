@@ -58,7 +58,9 @@ def run(
     context: Annotated[
         str | None, typer.Option(metavar="JSON", help="Data for instructions and tools.")
     ] = None,
-    role: Annotated[list[str] | None, typer.Option(help="A role of the user. May be repeated.")] = None,
+    role: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A role of the user. May be repeated.")
+    ] = None,
     version: Annotated[str | None, typer.Option(help="One of the agent's versions.")] = None,
     by: By = None,
     no_wait: NoWait = False,
