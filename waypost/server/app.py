@@ -15,8 +15,9 @@ from starlette.responses import Response
 from waypost.errors import WaypostError
 from waypost.runs.runner import AsyncRunner
 from waypost.server import api, health
+from waypost.server.console import pages, rendering
 from waypost.server.errors import problem_of
-from waypost.server.guard import Guard
+from waypost.server.guard import Guard, is_console
 from waypost.server.protocol import routes as protocol
 from waypost.server.service import Service
 from waypost.server.shapes import Failure
@@ -55,8 +56,10 @@ def build(runner: AsyncRunner, token: str | None, worker: bool) -> FastAPI:
     refused: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure, "description": "Refused"}}
     for router in (api.router, protocol.router, health.router):
         app.include_router(router, dependencies=schemes, responses=refused)
+    app.include_router(pages.router)
     return app
 
 
 def _refuse(request: Request, error: Exception) -> Response:
-    return problem_of(error).as_json()
+    problem = problem_of(error)
+    return rendering.refusal(request, problem) if is_console(request) else problem.as_json()

@@ -1,32 +1,38 @@
 """What a caller who is not an admin may give to a run: their own words, and nothing that the code trusts."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from waypost.errors import Forbidden
+from waypost.graphs.definition import Definition
+from waypost.graphs.workflow import Workflow
 from waypost.plain import shorten
-
-if TYPE_CHECKING:
-    from waypost.graphs.definition import Definition
 
 _SAID = ("messages", "task")
 
 
-def own_words(definition: "Definition", input: Any) -> Any:
+def own_words(definition: Definition, input: Any) -> Any:
     """The input with its messages rebuilt as the user's own, or `Forbidden`."""
-    if isinstance(input, list):
-        return _messages(input)
-    if not isinstance(input, Mapping):
+    if not isinstance(input, list | Mapping):
         return input
-    builder = getattr(definition.compiled, "builder", None)
-    # With no schema of its own, the input is the whole state, where {"approved": true} would be believed.
-    is_declared = builder is None or builder.input_schema is not builder.state_schema
-    if not is_declared and (state := [key for key in input if key not in _SAID]):
+    if isinstance(input, list) or not (isinstance(definition, Workflow) or "messages" in input):
+        return _messages(input)
+    if not _declares_input(definition) and (state := [key for key in input if key not in _SAID]):
         raise Forbidden(
             f"Only an admin may set {shorten(state[0], 60)!r} in the state of {definition.name}. "
             "To let users give it, name it in the graph's `input_schema`."
         )
     return {key: _messages(value) if key == "messages" else value for key, value in input.items()}
+
+
+def _declares_input(definition: Definition) -> bool:
+    """Where its author names none, a graph takes its whole state, in which {"approved": true} is believed."""
+    if (builder := getattr(definition.compiled, "builder", None)) is None:
+        return True  # An entrypoint's input is its function's argument.
+    is_derived = builder.input_schema.__module__.startswith(
+        "langchain."
+    )  # By `create_agent`, from the state.
+    return builder.input_schema is not builder.state_schema and not is_derived
 
 
 def _messages(given: Any) -> Any:

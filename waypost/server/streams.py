@@ -32,14 +32,19 @@ def following(runner: AsyncRunner, run_id: str, after: int, tokens: bool) -> "ac
 
 
 async def of_run(
-    runner: AsyncRunner, run_id: str, after: int, tokens: bool
+    runner: AsyncRunner, run_id: str, after: int, tokens: bool, *, unnamed: bool = False
 ) -> AsyncIterator[ServerSentEvent]:
-    """Until the run's next stop. Only then comes `end`, so a client can tell that from a dropped stream."""
+    """Until the run's next stop. Only then comes `end`, so a client can tell that from a dropped stream.
+
+    `unnamed` suits a browser, which has no way to listen for events of every name.
+    """
     event: Event
     try:
         async with following(runner, run_id, after, tokens) as events:
             async for event in events:
-                yield frame(event.type, plain(event), str(event.seq) if event.seq else None)
+                yield frame(
+                    "message" if unnamed else event.type, plain(event), str(event.seq) if event.seq else None
+                )
         if not runner.is_closed:
             yield frame("end", {"run_id": run_id, "status": (await runner.get(run_id)).status})
     except NotFound:

@@ -1,0 +1,241 @@
+"""The server under load and through a kill, and its listings as the database grows.
+
+    python benchmarks/server_load.py [--runs 1000] [--small 1000] [--large 100000]
+
+Everything is on loopback and SQLite. The model is scripted, and takes 200 ms a call.
+"""
+
+import argparse
+import asyncio
+import os
+import re
+import secrets
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from waypost.plain import dumps
+from waypost.records import Usage, moment
+from waypost.storage.database import Tx, open_database
+
+APP = '''
+from waypost import Agent, tool
+from waypost.testing import ScriptedModel, call
+
+@tool(effect="read")
+async def get_order(order: str) -> str:
+    """Look up an order."""
+    return "unpaid"
+
+@tool
+async def pay(order: str) -> str:
+    """Pay for an order. Nothing here keeps it from paying twice."""
+    with open("paid.txt", "a") as paid:
+        paid.write(order + "\\n")
+    return "paid"
+
+def order(prompt):
+    return next(message.text for message in prompt if message.type == "human")
+
+script = [lambda p: call("get_order", order=order(p)), lambda p: call("pay", order=order(p)), "Done."]
+support = Agent("support", model=ScriptedModel(script, by_turn=True, delay=0.2), tools=[get_order, pay])
+'''
+
+LISTINGS = {
+    "Inbox": "/api/requests",
+    "One user's inbox": "/api/requests?user=user1",
+    "Runs": "/api/runs",
+    "Runs of one user and status": "/api/runs?user=user1&status=failed",
+    "Runs of a rare workflow": "/api/runs?workflow=rare",
+    "Console: inbox": "/console",
+    "Console: runs": "/console/runs",
+    "Console: daily chart": "/console/usage",
+}
+TOKEN = secrets.token_urlsafe(24)
+CONNECTIONS = 50
+
+
+@contextmanager
+def server(folder: Path, concurrency: int) -> Iterator[str]:
+    """The address of a `waypost serve` process, which leaving kills with SIGKILL."""
+    (folder / "app.py").write_text(APP)
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("WAYPOST_", "LANG"))}
+    env |= {"WAYPOST_TOKEN": TOKEN, "WAYPOST_SERVER__CONCURRENCY": str(concurrency)}
+    command = [sys.executable, "-c", "from waypost.cli import main; main()", "serve", "--app", "app.py"]
+    with (folder / "server.log").open("a") as log:
+        process = subprocess.Popen(
+            [*command, "--db", "waypost.db", "--port", "0"],
+            cwd=folder,
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=log,
+        )
+    with process:
+        try:
+            assert process.stdout is not None
+            if not (found := re.search(r"http://\S+", process.stdout.readline().decode())):
+                raise SystemExit((folder / "server.log").read_text())
+            yield found[0]
+        finally:
+            process.kill()
+
+
+def client(url: str) -> httpx.AsyncClient:
+    return httpx.AsyncClient(base_url=url, headers={"x-api-key": TOKEN}, timeout=300, verify=False)
+
+
+async def load(folder: Path, runs: int) -> dict[str, Any]:
+    """Submit every run, kill the server when half have paid, and let a new one finish."""
+    paid, db = folder / "paid.txt", open_database(str(folder / "waypost.db"))
+    paid.touch()
+
+    async def statuses() -> Counter[str]:
+        rows = await db.read(lambda tx: tx.all("SELECT status, COUNT(*) AS n FROM runs GROUP BY status"))
+        return Counter({row["status"]: row["n"] for row in rows})
+
+    async def settled() -> Counter[str]:
+        deadline = time.monotonic() + 600
+        while ((now := await statuses())["queued"] or now["running"]) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        return now
+
+    accepted: dict[int, str] = {}
+
+    async def submit(url: str, orders: list[int]) -> None:
+        async with client(url) as http:
+            for order in orders:
+                body = {"workflow": "support", "input": str(order), "key": str(order)}
+                accepted[order] = (await http.post("/api/runs", json=body)).raise_for_status().json()["id"]
+
+    def submit_all(url: str) -> "asyncio.Future[Any]":
+        lanes = [list(range(lane, runs, CONNECTIONS)) for lane in range(CONNECTIONS)]
+        return asyncio.gather(*(submit(url, lane) for lane in lanes))
+
+    # With one place, the first server takes the runs in and the second has them all at once.
+    with server(folder, 1) as url:
+        began = time.monotonic()
+        await submit_all(url)
+        submitting = time.monotonic() - began
+    peak = 0
+    with server(folder, runs):
+        began = time.monotonic()
+        while len(paid.read_text().split()) < runs / 2 and time.monotonic() < began + 600:
+            peak = max(peak, (await statuses())["running"])
+            await asyncio.sleep(0.02)
+        before = time.monotonic() - began
+    at_kill = await statuses()
+
+    with server(folder, runs) as url:
+        began = time.monotonic()
+        in_doubt = (await settled())["waiting"]
+        after = time.monotonic() - began
+        async with client(url) as http:
+            # As a person would: look in the other system, and say what is there.
+            while requests := (await http.get("/api/requests")).json():
+                for request in requests:
+                    outcome = "happened" if request["args"]["order"] in paid.read_text().split() else "retry"
+                    reply = await http.post(
+                        f"/api/requests/{request['id']}/resolve", json={"outcome": outcome}
+                    )
+                    reply.raise_for_status()
+        await settled()
+    rows = await db.read(lambda tx: tx.all("SELECT id FROM runs WHERE status = 'completed'"))
+    db.close()
+    payments = Counter(paid.read_text().split())
+    return {
+        "Runs accepted": len(accepted),
+        "Seconds to submit them": round(submitting, 1),
+        "Most running at once": peak,
+        "Unfinished at the kill": runs - at_kill["completed"],
+        "Seconds of work before and after the kill": f"{before:.1f} + {after:.1f}",
+        "Writes in doubt, settled through the inbox": in_doubt,
+        "Runs lost": runs - len(set(accepted.values()) & {row["id"] for row in rows}),
+        "Writes missing": runs - len(payments),
+        "Writes repeated": sum(payments.values()) - len(payments),
+    }
+
+
+def seed(tx: Tx, count: int) -> None:
+    """Rows of `count` runs over the 100 days before today, by two users. One in ten waits, and a few failed."""
+    midnight = tx.now // 86400 * 86400
+    runs = [
+        {
+            "id": f"{n:016x}",
+            "workflow": "rare" if n < 10 else "support",
+            "user": f"user{n // 10 % 2}",
+            "status": "waiting" if n % 10 == 0 else "failed" if n < 20 else "completed",
+            "at": (at := midnight - (count - n) / count * 100 * 86400),
+            "day": moment(at).date().isoformat(),
+            "usage": dumps(Usage().values()),
+        }
+        for n in range(count)
+    ]
+    tx.many(
+        "INSERT INTO runs (id, workflow, user_id, thread, thread_id, status, title, roles, context, usage, "
+        "position, created_at, updated_at) VALUES (:id, :workflow, :user, '\"t\"', :id, :status, "
+        "'Refund order 1042', '[]', '{}', :usage, 1, :at, :at)",
+        runs,
+    )
+    tx.many(
+        "INSERT INTO requests (id, run_id, key, kind, about, workflow, user_id, reason, state, tool, args, "
+        "created_at) VALUES (:id, :id, 'k', 'approval', 'call', :workflow, :user, 'It needs approval.', :state, "
+        "'refund', '{\"amount\": 10}', :at)",
+        [run | {"state": "open" if run["status"] == "waiting" else "approved"} for run in runs],
+    )
+    tx.many("INSERT INTO spending (user_id, day, cost) VALUES (:user, :day, 1) ON CONFLICT DO NOTHING", runs)
+
+
+async def listings(folder: Path, sizes: list[int], repeats: int) -> dict[str, list[float]]:
+    """Median milliseconds at each size. The servers are asked in turn, so that noise falls on both."""
+    with ExitStack() as stack:
+        clients = []
+        for number, size in enumerate(sizes):
+            db = open_database(str(folder / str(number) / "waypost.db"))
+            await db.write(lambda tx, size=size: seed(tx, size))  # type: ignore[misc]
+            db.close()
+            clients.append(http := client(stack.enter_context(server(folder / str(number), 1))))
+            await http.post("/console/login", data={"token": TOKEN})
+        found = {}
+        for name, path in LISTINGS.items():
+            times: list[list[float]] = [[] for _ in sizes]
+            for _ in range(repeats):
+                for http, taken in zip(clients, times, strict=True):
+                    began = time.perf_counter()
+                    (await http.get(path)).raise_for_status()
+                    taken.append(1000 * (time.perf_counter() - began))
+            found[name] = [statistics.median(taken) for taken in times]
+        for http in clients:
+            await http.aclose()
+        return found
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--runs", type=int, default=1000, help="runs at once")
+    parser.add_argument("--small", type=int, default=1000, help="stored runs to compare with")
+    parser.add_argument("--large", type=int, default=100_000, help="stored runs")
+    parser.add_argument("--repeats", type=int, default=51, help="requests behind each median")
+    args = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        figures = asyncio.run(load(Path(first), args.runs))
+        print("| Load, with a kill in the middle | |\n|---|---|")
+        print("\n".join(f"| {name} | {value} |" for name, value in figures.items()), flush=True)
+        timed = asyncio.run(listings(Path(second), [args.small, args.large], args.repeats))
+    print(f"\n| Median ms | {args.small:,} runs | {args.large:,} runs | Ratio |\n|---|---|---|---|")
+    for name, (small, large) in timed.items():
+        print(f"| {name} | {small:.1f} | {large:.1f} | {large / small:.2f} |")
+    if figures["Runs lost"] or figures["Writes missing"] or figures["Writes repeated"]:
+        raise SystemExit("A run or a write was lost, or a write was repeated.")
+
+
+if __name__ == "__main__":
+    main()

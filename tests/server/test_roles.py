@@ -1,0 +1,211 @@
+"""Every endpoint and page against every role, and against no token."""
+
+import re
+from urllib.parse import quote
+
+import pytest
+
+from tests.server.shop import effects
+from waypost.server import api, credentials, health
+from waypost.server.console import pages
+from waypost.server.protocol import routes
+
+# What is named belongs to ann. bob is another user, and maria an approver.
+CALLERS = (None, "bob", "maria", "ann", "admin")
+OK = "ok"
+ANYONE = (OK, OK, OK, OK, OK)
+SIGNED_IN = (401, OK, OK, OK, OK)
+ADMIN = (401, 403, 403, 403, OK)
+ANNS = (401, 403, 403, OK, OK)
+READS_RUN = (401, 404, OK, OK, OK)
+CHANGES_RUN = (401, 404, 403, OK, OK)
+ADMIN_ON_RUN = (401, 404, 403, 403, OK)
+DECIDES = (401, 404, OK, 403, OK)
+ANNS_THREAD = (401, 404, 404, OK, OK)
+
+NEW = {"workflow": "support", "input": "hi"}
+RUN = {"assistant_id": "support", "input": "hi"}
+RESUME = {"assistant_id": "support", "command": {"resume": {"decisions": [{"type": "approve"}]}}}
+
+# The route, who may, the body, and what ann has asked for.
+API = [
+    ("GET /health/live", ANYONE),
+    ("GET /health/ready", ANYONE),
+    ("GET /metrics", ADMIN),
+    ("GET /openapi.json", SIGNED_IN),
+    ("GET /api/me", SIGNED_IN),
+    ("GET /api/workflows", SIGNED_IN),
+    ("POST /api/runs", SIGNED_IN, NEW),
+    ("POST /api/runs", ANNS, NEW | {"user": "ann"}),
+    ("POST /api/runs", ADMIN, NEW | {"roles": ["boss"]}),
+    ("POST /api/runs", ADMIN, NEW | {"context": {"vip": True}}),
+    ("POST /api/runs/stream", ANNS, NEW | {"user": "ann"}),
+    ("GET /api/runs?user=ann", ANNS),
+    ("GET /api/runs?before={run_id}", READS_RUN),
+    ("GET /api/runs/{run_id}", READS_RUN),
+    ("GET /api/runs/{run_id}", ANNS_THREAD, None, "hello"),
+    ("GET /api/runs/{run_id}/events", READS_RUN),
+    ("GET /api/runs/{run_id}/stream", READS_RUN),
+    ("GET /api/runs/{run_id}/tool-calls", READS_RUN),
+    ("GET /api/runs/{run_id}/model-calls", ADMIN_ON_RUN),
+    ("GET /api/runs/{run_id}/audit", ADMIN_ON_RUN),
+    ("POST /api/runs/{run_id}/pause", ADMIN_ON_RUN),
+    ("POST /api/runs/{run_id}/resume", ADMIN_ON_RUN),
+    ("POST /api/runs/{run_id}/resume", ANNS_THREAD, None, "fail"),
+    ("POST /api/runs/{run_id}/cancel", CHANGES_RUN),
+    ("POST /api/runs/{run_id}/feedback", CHANGES_RUN, {"score": 1}),
+    ("GET /api/requests?user=ann", (401, 403, OK, OK, OK)),
+    ("GET /api/requests/{request_id}", READS_RUN),
+    ("POST /api/requests/{request_id}/approve", DECIDES),
+    ("POST /api/requests/{request_id}/reject", DECIDES),
+    ("POST /api/requests/{request_id}/reject", READS_RUN, None, "ask"),
+    ("POST /api/requests/{request_id}/answer", READS_RUN, {"value": "7"}, "ask"),
+    ("POST /api/requests/{request_id}/resolve", DECIDES, {"outcome": "abandon"}, "ship"),
+    ("GET /api/usage?user=ann", ANNS),
+    ("GET /api/memories?user=ann", ANNS),
+    ("GET /api/memories/export?user=ann", ANNS),
+    ("POST /api/memories?user=ann", ANNS, {"text": "Likes tea"}),
+    ("DELETE /api/memories/{memory_id}?user=ann", ANNS),
+    ("POST /api/memories/forget?user=ann", ANNS),
+    ("DELETE /api/users?user=zoe", ADMIN),
+    ("GET /api/reads", ADMIN),
+    ("GET /api/tokens", ADMIN),
+    ("POST /api/tokens", ADMIN, {"name": "zoe", "role": "admin"}),
+    ("DELETE /api/tokens/{token_id}", ADMIN),
+]
+PROTOCOL = [
+    ("GET /info", SIGNED_IN),
+    ("POST /assistants/search", SIGNED_IN, {}),
+    ("GET /assistants/{assistant_id}", SIGNED_IN),
+    ("GET /assistants/{assistant_id}/graph", SIGNED_IN),
+    ("POST /threads", SIGNED_IN, {}),
+    ("POST /threads/search", SIGNED_IN, {"limit": 1}),
+    ("GET /threads/{thread_id}", ANNS_THREAD),
+    ("GET /threads/{thread_id}/state", ANNS_THREAD),
+    ("POST /threads/{thread_id}/state/checkpoint", ANNS_THREAD, {"checkpoint": {}}),
+    ("POST /threads/{thread_id}/history", ANNS_THREAD, {}),
+    ("GET /threads/{thread_id}/runs", ANNS_THREAD),
+    ("GET /threads/{thread_id}/runs/{run_id}", ANNS_THREAD),
+    ("GET /threads/{thread_id}/runs/{run_id}/join", ANNS_THREAD),
+    ("GET /threads/{thread_id}/runs/{run_id}/stream", ANNS_THREAD),
+    ("POST /threads/{thread_id}/runs/{run_id}/cancel", ANNS_THREAD),
+    *((f"POST /runs{how}", SIGNED_IN, RUN) for how in ("", "/wait", "/stream")),
+    *(
+        (f"POST /threads/{{thread_id}}/runs{how}", ANNS_THREAD, RUN, "hello")
+        for how in ("", "/wait", "/stream")
+    ),
+    *(
+        (f"POST /threads/{{thread_id}}/runs{how}", (401, 404, 404, 403, OK), RESUME)
+        for how in ("", "/wait", "/stream")
+    ),
+]
+CONSOLE = [
+    ("GET /", ANYONE),
+    ("GET /console/static/console.css", ANYONE),
+    ("GET /console/login", ANYONE),
+    ("POST /console/login", (401,) * 5, {"token": "wrong"}),
+    ("GET /console", SIGNED_IN),
+    ("GET /console/requests/{request_id}", READS_RUN),
+    ("POST /console/requests/{request_id}/approve", DECIDES),
+    ("POST /console/requests/{request_id}/edit", DECIDES, {"f1": "5"}),
+    ("POST /console/requests/{request_id}/reject", DECIDES),
+    ("POST /console/requests/{request_id}/answer", READS_RUN, {"f0": "7"}, "ask"),
+    ("POST /console/requests/{request_id}/resolve", DECIDES, {"outcome": "abandon"}, "ship"),
+    ("GET /console/runs?user=ann", ANNS),
+    ("GET /console/runs/{run_id}", READS_RUN),
+    ("GET /console/runs/{run_id}/prompt?key={key}", ADMIN_ON_RUN),
+    ("GET /console/runs/{run_id}/stream", READS_RUN),
+    ("POST /console/runs/{run_id}/pause", ADMIN_ON_RUN),
+    ("POST /console/runs/{run_id}/resume", ADMIN_ON_RUN),
+    ("POST /console/runs/{run_id}/cancel", CHANGES_RUN),
+    ("GET /console/chat", SIGNED_IN),
+    ("POST /console/chat", ANNS, {"workflow": "support", "text": "hi", "user": "ann"}),
+    ("POST /console/chat", ADMIN, {"workflow": "support", "text": "hi", "context": '{"vip": true}'}),
+    ("GET /console/chat/{run_id}", CHANGES_RUN),
+    ("POST /console/chat/{run_id}", ANNS_THREAD, {"text": "hi"}, "hello"),
+    ("GET /console/memories?user=ann", ANNS),
+    ("POST /console/memories/{memory_id}/delete", ANNS, {"user": "ann"}),
+    ("GET /console/usage?user=ann", ANNS),
+    ("POST /console/logout", SIGNED_IN),
+]
+
+
+def test_the_tables_hold_every_route():
+    listed = [row[0].partition("?")[0] for row in API + PROTOCOL + CONSOLE]
+    for router in (api.router, health.router, routes.router, pages.router):
+        for route in router.routes:
+            pattern = re.sub(r"\{\w+\}", "[^/]+", f"{'|'.join(route.methods)} {route.path}")
+            assert any(re.fullmatch(pattern, each) for each in listed), route.path
+
+
+async def things(server, route, asked):
+    """The ids of what the route names, all of them ann's."""
+    made = {"assistant_id": "support"}
+    if re.search(r"\{(run|request|thread)_id", route):
+        run = await server.run("ann", asked)
+        made |= {"run_id": run.id, "thread_id": run.thread, "request_id": run.pending and run.pending[0].id}
+    if "{key}" in route:
+        made["key"] = quote((await server.runner.model_calls(run.id))[0].key)
+    if "{memory_id}" in route:
+        made["memory_id"] = (await server.runner.memory.add("ann", "Lives in Oslo")).id
+    if "{token_id}" in route:
+        made["token_id"] = (await credentials.create(server.runner.services.store.db, "zoe", "user"))[0].id
+    return made
+
+
+async def outcomes(server, sessions, route, body=None, asked="mail hello"):
+    method, path = route.split()
+    found, made = [], None
+    for who in CALLERS:
+        made = made or await things(server, route, asked)
+        if sessions:
+            headers, key = sessions.get(who, ({}, ""))
+            given = {"data": {**(body or {}), "form_key": key}} if method == "POST" else {}
+        else:
+            headers = server.headers(who) | ({"x-waypost-user": "ann"} if who == "admin" else {})
+            given = {"json": body}
+        before = "run_id" in made and await server.runner.events(made["run_id"])
+        reply = await server.http.request(method, path.format(**made), headers=headers, **given)
+        is_sent_away = "/login" in reply.headers.get("location", "") and not (who and "logout" in path)
+        found.append(401 if is_sent_away else OK if reply.status_code < 400 else reply.status_code)
+        if found[-1] != OK:
+            assert before == ("run_id" in made and await server.runner.events(made["run_id"])), route
+        elif method != "GET":
+            made = None
+    return tuple(found)
+
+
+@pytest.mark.parametrize("table", [API, PROTOCOL, CONSOLE], ids=["api", "protocol", "console"])
+async def test_each_role_reaches_what_it_may_and_a_refusal_changes_nothing(server, table):
+    sessions = {who: await server.console(who) for who in CALLERS if who and table is CONSOLE}
+    found = [(route, await outcomes(server, sessions, route, *rest)) for route, _, *rest in table]
+    assert found == [row[:2] for row in table]
+
+
+async def test_anothers_run_and_request_read_as_if_they_did_not_exist(server):
+    run = await server.run("ann", "refund")
+    for kind, real in (("runs", run.id), ("requests", run.pending[0].id)):
+        theirs, none = [await server.send("bob", "GET", f"/api/{kind}/{id}") for id in (real, "0" * 16)]
+        assert theirs.text.replace(real, "0" * 16) == none.text
+    for path in ("/api/runs", "/api/requests", f"/api/runs?thread={run.thread}"):
+        assert (await server.send("bob", "GET", path)).json() == []
+    cookie, _ = await server.console("bob")
+    page = await server.http.get("/console", params={"seen": run.pending[0].id}, headers=cookie)
+    assert "refund" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("workflow", "verb"), [("transfer", "answer"), ("hasty", "answer"), ("hasty", "approve")]
+)
+async def test_a_user_cannot_pass_an_approval_in_disguise(server, workflow, verb):
+    (request,) = (await server.run("ann", "refund", workflow)).pending
+    path, body = f"/api/requests/{request.id}/{verb}", {"value": "yes"} if verb == "answer" else None
+    assert (await server.post("ann", path, body)).status_code == 403
+    assert (await server.post("maria", path, body)).status_code == 200
+    assert (await server.runner.request(request.id)).decided_by == "maria"
+
+
+async def test_an_approver_cannot_approve_their_own_run(server):
+    (request,) = (await server.run("maria", "refund")).pending
+    assert (await server.post("maria", f"/api/requests/{request.id}/approve")).status_code == 403
+    assert effects() == []

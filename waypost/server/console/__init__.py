@@ -1,0 +1,1 @@
+"""The approval console: pages made on the server, which a small script keeps up to date."""

@@ -1,0 +1,101 @@
+"""Turning a template into a reply, and reading a form that one of ours has sent."""
+
+import hmac
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from fastapi import Depends
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from starlette._utils import get_route_path
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from waypost.errors import Forbidden
+from waypost.plain import digest, shorten, storable
+from waypost.server.console import forms, text
+from waypost.server.credentials import form_key
+from waypost.server.errors import Problem
+from waypost.server.guard import COOKIE
+from waypost.server.protocol.pauses import allowed_decisions
+from waypost.storage import listings
+
+STATIC = Path(__file__).parent / "static"
+MAX_COUNT = 100
+
+_templates = Environment(
+    loader=FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    name: getattr(text, name) for name in ("exact", "readable", "as_json", "dollars", "duration", "when")
+} | {"shorten": shorten, "digest": digest}
+_templates.globals |= {"fields_of": forms.fields_of, "allowed_decisions": allowed_decisions}
+
+
+def base(request: Request) -> str:
+    return f"{request.scope.get('root_path', '')}/console"
+
+
+def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    common = {
+        "base": base(request),
+        "me": getattr(request.state, "caller", None),
+        "form_key": form_key(request.cookies.get(COOKIE, "")),
+        "waiting": 0,
+    }
+    return HTMLResponse(storable(_templates.get_template(template).render(common | values)), status)
+
+
+async def page(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    """A page for someone who is signed in, with the size of their inbox."""
+    whose = request.state.caller.inbox(None)
+    waiting = await request.app.state.service.read(lambda tx: listings.count_open(tx, whose, MAX_COUNT))
+    return render(request, template, status, waiting=waiting, **values)
+
+
+def go_to(request: Request, path: str, **query: str) -> RedirectResponse:
+    query = {name: value for name, value in query.items() if value}
+    return RedirectResponse(f"{base(request)}{path}{f'?{urlencode(query)}' if query else ''}", 303)
+
+
+def refusal(request: Request, problem: Problem) -> Response:
+    if problem.status == 401:
+        then = get_route_path(request.scope).removeprefix("/console") if request.method == "GET" else ""
+        return go_to(request, "/login", then=then)
+    response = render(request, "error.html", problem.status, problem=problem)
+    response.headers.update(problem.headers)
+    return response
+
+
+async def form_from_here(request: Request) -> dict[str, str]:
+    """A form's fields, unless the browser says that another site sent it."""
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    # Browsers send Sec-Fetch-Site only to https and to loopback.
+    is_ours = (
+        site in ("same-origin", "none")
+        if site
+        else origin is None or origin.partition("://")[2] == request.headers.get("host")
+    )
+    if not is_ours:
+        raise Forbidden("This form was sent from another site, so nothing was done.")
+    async with request.form(
+        max_files=0, max_part_size=request.app.state.service.settings.max_body_bytes
+    ) as form:
+        return {name: value for name, value in form.items() if isinstance(value, str)}
+
+
+async def _signed_form(request: Request) -> dict[str, str]:
+    form = await form_from_here(request)
+    if not hmac.compare_digest(
+        storable(form.get("form_key", "")).encode(), form_key(request.cookies[COOKIE]).encode()
+    ):
+        raise Forbidden("This form is not from your session, so nothing was done. Load the page again.")
+    return form
+
+
+Form = Annotated[dict[str, str], Depends(_signed_form)]
