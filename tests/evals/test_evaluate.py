@@ -173,5 +173,6 @@ async def test_a_conversation_becomes_a_case_that_passes_until_the_agent_changes
         append_case(tmp_path / name, await case_from_run(runner, run.id, answer="exact"))
     report = await aevaluate(agent, tmp_path / name)
     assert report.ok, str(report)
-    assert (report.trials[0].answers, effects) == (["Which order?", "Refund: really paid"], ["1"])
+    assert report.trials[0].answers[-1].startswith("Refund: really paid")
+    assert (report.trials[0].calls[-1]["args"]["amount"], effects) == (5, ["1"])
     assert not (await aevaluate(agent.replace(model=ScriptedModel(lambda p: "No.")), tmp_path / name)).ok

@@ -24,8 +24,8 @@ def test_yaml_text_stays_as_it_was_typed(tmp_path, typed):
 
 
 def test_yaml_numbers_are_numbers_in_data_and_defaults_apply(tmp_path):
-    text = "defaults: {tools: {t: {result: [19.90, 007, no, true]}}}\ncases:\n" + GOOD
-    assert load(tmp_path, text)[0].tools["t"][0].result == [19.9, "007", "no", True]
+    text = "defaults: {tools: {t: {result: [19.90, 007, 12e45, no, true]}}}\ncases:\n" + GOOD
+    assert load(tmp_path, text)[0].tools["t"][0].result == [19.9, "007", "12e45", "no", True]
 
 
 @pytest.mark.parametrize(

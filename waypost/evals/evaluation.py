@@ -185,7 +185,7 @@ def _check_names(where: str, names: Iterable[str], definitions: list[Definition]
     known: list[str] = []
     is_whole = True
     for part in (part for definition in definitions for part in definition.parts()):
-        is_whole &= part.toolbox_of([]) is not None and not part.has_own_nodes
+        is_whole &= isinstance(part, Agent) and not part.spec.sources
         known += [part.name] * (part not in definitions)
         known += list(part.spec.toolbox.by_name) if isinstance(part, Agent) else []
     for name in (name for name in names if name not in known):

@@ -12,7 +12,8 @@ from waypost.evals.values import Bare
 
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 50
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+# Only what both JSON and PyYAML's writer take for a number, so that an id such as 12e45 stays text.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+([eE][-+][0-9]{1,3})?)?")
 _TYPED = "typed"
 
 
