@@ -289,7 +289,7 @@ def show(report: Report) -> None:
 
 async def scaling(runs: int = 160, concurrency: int = 4) -> float:
     """Runs of one slow model call, so that the cap is the limit and the processor is not."""
-    rates = []
+    rates: list[float] = []
     async with open_fleet(concurrency=concurrency) as fleet:
         for workers in (1, 2):
             await fleet.add_workers(1)

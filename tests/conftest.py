@@ -50,7 +50,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def back_end(request):
-    return getattr(request, "param", "sqlite")
+    """TEST_BACK_END=postgres moves the other folders' tests there too."""
+    is_pinned = request.node.get_closest_marker("sqlite_only")
+    return getattr(request, "param", "sqlite" if is_pinned else os.environ.get("TEST_BACK_END", "sqlite"))
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def pg(postgres_db):
         yield db
 
 
-async def test_one_dialect_gives_the_same_answers_on_both_back_ends(pg, db):
+async def test_one_dialect_gives_the_same_answers_on_both_back_ends(pg, tmp_path):
     names = ["b", "B", "_a", "a%", "é", "花", ":x", "$1"]
 
     def ask(tx):
@@ -60,7 +60,7 @@ async def test_one_dialect_gives_the_same_answers_on_both_back_ends(pg, db):
         sums = tx.one("SELECT SUM(n) AS total, AVG(n) AS mean FROM (SELECT COUNT(*) AS n FROM spending) AS t")
         return found, sums["total"] + 0.5, sums["mean"] + 0.5
 
-    with closing(open_database(db)) as sqlite:
+    with closing(open_database(str(tmp_path / "w.db"))) as sqlite:
         expected = await sqlite.write(ask)
     assert await pg.write(ask) == expected
     assert expected[0][0] == sorted(names)

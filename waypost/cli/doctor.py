@@ -1,8 +1,5 @@
 """`waypost doctor`: check the settings and each dependency, and say what to fix."""
 
-import asyncio
-from dataclasses import asdict
-
 import typer
 
 from waypost.cli.common import App, Db, Json
@@ -16,6 +13,9 @@ def register(app: typer.Typer) -> None:
 
 def doctor(app: App = None, db: Db = None, as_json: Json = False) -> None:
     """Check the settings, your code and each service. It calls no model. The status is 1 if a check fails."""
+    import asyncio
+    from dataclasses import asdict
+
     from waypost.cli import output, text
     from waypost.cli.checks import Finding, examine
 

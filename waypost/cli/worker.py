@@ -1,6 +1,5 @@
 """`waypost worker`: drive queued runs until told to stop."""
 
-import asyncio
 import logging
 import signal
 from contextlib import ExitStack
@@ -33,6 +32,7 @@ def worker(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address for --port.")] = "127.0.0.1",
 ) -> None:
     """Drive queued runs. SIGTERM or Ctrl-C hands them over at a checkpoint."""
+    import asyncio
 
     async def serve(runner: "AsyncRunner") -> None:
         from waypost.runs.worker import Worker

@@ -101,10 +101,11 @@ class RedisControls(Controls):
                 await rank(holds=True)  # This also takes the place back after a flush.
 
         async def leave() -> None:
+            both = link.client.pipeline()
+            for name in keys:
+                both.zrem(name, ticket)
             with suppress(RedisDown):
-                await link.call(
-                    lambda: link.client.pipeline().zrem(keys[0], ticket).zrem(keys[1], ticket).execute()
-                )
+                await link.call(both.execute)
 
         # The local limit comes first: it stands in for Redis, and keeps all but a few waiters from polling.
         async with self._local._hold(key, places):

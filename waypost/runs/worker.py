@@ -261,5 +261,5 @@ class Worker:
         if self._queue:
             with suppress(StorageError, TimeoutError):
                 async with asyncio.timeout(2 * SWEEP_SECONDS):
-                    due = await self._due()
-                    await self._queue.put_all([row for row in due.values() if row["status"] == "queued"])
+                    due = await _due(self._runner, self.concurrency)
+                    await self._queue.put_all([row for row in due if row["status"] == "queued"])
