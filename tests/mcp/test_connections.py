@@ -11,7 +11,6 @@ import pytest
 from tests.mcp.support import do, obedient, until
 from waypost import AsyncRunner
 from waypost.tools.mcp import MCP
-from waypost.tools.mcp_client import Pool
 
 VICTIM = """
 import pathlib, sys
@@ -62,9 +61,9 @@ async def test_a_server_with_only_the_newer_protocol_is_reached_too(runner, web)
     assert run.output == "已付 5"
 
 
-async def test_forgetting_a_user_ends_their_session_alone(runner, web):
+async def test_erasing_a_user_ends_their_session_alone(runner, web):
     assert await counts(runner, web.agent(), "ann", "bo") == [1, 1]
-    runner.services.resources[Pool].forget("ann")
+    await runner.erase_user("ann")
     assert await counts(runner, web.agent(), "ann", "bo") == [1, 2]
 
 

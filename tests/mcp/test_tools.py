@@ -102,6 +102,15 @@ async def test_a_gated_call_survives_a_restart_and_replays_with_no_effect(db, we
     assert web.noted("payments") == ["3"]
 
 
+async def test_a_gated_call_whose_tool_has_gone_is_incompatible(db, web):
+    async with AsyncRunner(db=db) as runner:
+        run = await runner.run(web.agent(approval=True), do("pay", amount=5))
+    async with AsyncRunner(web.agent(tools=["count"]), db=db) as runner:
+        with pytest.raises(Incompatible, match="no such tool"):
+            await runner.approve(run.pending[0].id)
+    assert web.noted("payments") == []
+
+
 async def test_a_schema_that_changed_under_a_gated_call_is_incompatible(db, shop):
     async with AsyncRunner(db=db) as runner:
         run = await runner.run(shop.agent(approval=True), do("pay", amount=5))
