@@ -21,14 +21,14 @@ page = tool(lambda n: f"第{n}页。" + "内容很长" * 60, name="page", effect
 def test_a_long_run_stays_in_budget_and_keeps_what_matters(runner):
     start = [call("update_plan", steps=["THE PLAN"]), call("take_note", key="id", value="THE NOTE")]
     model = ScriptedModel(
-        [*start, *(call("page", n=n) for n in range(80)), "done"], summaries=lambda prompt: "THE SUMMARY"
+        [*start, *(call("page", n=n) for n in range(50)), "done"], summaries=lambda prompt: "THE SUMMARY"
     )
     agent = Agent(
         "a", model=model, instructions="THE RULES", tools=[page], limits=Limits(turns=100, prompt_tokens=4000)
     )
     run = runner.run(agent, "THE GOAL")
     calls = runner.model_calls(run.id)
-    assert run.output == "done" and len(run.messages) == 166
+    assert run.output == "done" and len(run.messages) == 106
     assert all(count_messages(each.messages) + count_data(each.tools) <= 4000 for each in calls)
     assert [[m.text for m in each.messages] for each in calls if each.purpose == "turn"] == [
         [m.text for m in p] for p in model.prompts

@@ -103,7 +103,7 @@ def test_a_kill_between_a_write_and_its_record_leaves_an_unknown_outcome(db, tmp
     assert run.status == "waiting"
     unknown, approval = run.pending
     assert (unknown.kind, unknown.tool, unknown.expires_at) == ("unknown_outcome", "mail", None)
-    assert "no longer running" in unknown.reason
+    assert "no longer running here" in unknown.reason
     assert approval.tool == "refund"
     assert world.effects == ["mail clerk"]
 

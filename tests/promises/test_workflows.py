@@ -21,6 +21,7 @@ from waypost import (
     Incompatible,
     InvalidInput,
     Limits,
+    ModelFailed,
     Rejected,
     Runner,
     Team,
@@ -177,6 +178,23 @@ def test_a_node_that_makes_a_different_call_at_the_same_place_is_incompatible(ru
     assert world.effects == []
     amounts.pop()
     assert (runner.resume(run.id).status, world.effects) == ("completed", ["refund 1 1"])
+
+
+def test_a_model_failure_that_a_node_went_on_from_stays_one(runner):
+    model = ScriptedModel([ValueError("boom"), ValueError("boom"), "fine"])
+
+    def careful(state):
+        try:
+            return {"log": [call_model(model, "write")]}
+        except ModelFailed:
+            return {"log": [interrupt("Write it yourself?")]}
+
+    def careless(state):
+        return {"log": [call_model(model, "write")]}
+
+    run = runner.answer(runner.run(chain(careful, careless), {}).pending[0].id, "by hand")
+    assert run.status == "failed"
+    assert runner.resume(run.id).output == {"log": ["by hand", "fine"]}
 
 
 def test_a_node_that_swallows_a_pause_fails_the_run(runner, world):

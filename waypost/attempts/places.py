@@ -10,6 +10,7 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import LLMResult
 from langgraph.config import get_config
+from langgraph.errors import GraphInterrupt
 from langgraph.runtime import RunControl
 
 from waypost.attempts.direct import usage_of
@@ -18,7 +19,7 @@ from waypost.attempts.scope import Scope, current_scope
 from waypost.errors import InvalidInput
 from waypost.records import Usage
 
-_NS = "langgraph_checkpoint_ns"
+TASK_NS = "langgraph_checkpoint_ns"
 OWN_NODE = "waypost_node"
 """In the metadata of an agent's nodes, which keep their own record."""
 PLACE = "waypost_place"
@@ -33,6 +34,8 @@ class Task:
     step: tuple[str, int]
     calls: Iterator[int] = field(default_factory=itertools.count)
     parked: bool = False
+    failures: dict[str, list[str]] = field(default_factory=dict)
+    """Model calls that failed, by key: each one's message and kind."""
 
 
 class Places(BaseCallbackHandler):
@@ -61,13 +64,19 @@ class Places(BaseCallbackHandler):
 
     def task(self) -> Task:
         """The task that is calling."""
-        task = self._tasks.get(get_config().get("metadata", {}).get(_NS, ""))
+        task = self._tasks.get(get_config().get("metadata", {}).get(TASK_NS, ""))
         if task is None:
             raise InvalidInput(
                 "Waypost cannot tell which node is calling, so it could not keep the call from running twice. "
                 "Call from a node, and do not replace the callbacks in the config that you pass to a subgraph."
             )
         return task
+
+    def keep_failures(self, task: Task) -> None:
+        """The node went on after these, so when it runs again they must fail again, or it would take another path."""
+        while task.failures:
+            key, failure = task.failures.popitem()
+            replace(self._scope, place=key).keep("failed", failure)
 
     def count_turn(self, task: Task) -> None:
         """In a user's graph, a turn is a step in which models were called."""
@@ -80,14 +89,8 @@ class Places(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         metadata = kwargs.get("metadata") or {}
-        ns, step = metadata.get(_NS), metadata.get("langgraph_step")
-        if metadata.get(PLACE) != self._scope.place:
-            return
-        if (
-            ns is None
-            or f"graph:step:{step}" not in (kwargs.get("tags") or ())
-            or ns in self._running.values()
-        ):
+        ns, step = metadata.get(TASK_NS), metadata.get("langgraph_step")
+        if not ns or ns in self._running.values() or metadata.get(PLACE) != self._scope.place:
             return
         node = metadata["langgraph_node"]
         graph = self.graph_place(ns)
@@ -99,15 +102,20 @@ class Places(BaseCallbackHandler):
             self._scope.emit("node", node=node, step=step)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if (ns := self._running.pop(run_id, None)) and (task := self._tasks.pop(ns, None)) and task.parked:
+        if (task := self._ended(run_id, went_on=True)) and task.parked:
             raise Failed(
                 f"Node {task.place.rpartition('/')[2].partition('@')[0]} caught the pause of a call that had to "
                 "wait, and went on without it. Catch ToolError there, not Exception, then resume."
             )
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        if ns := self._running.pop(run_id, None):
-            self._tasks.pop(ns, None)
+        self._ended(run_id, went_on=isinstance(error, GraphInterrupt))
+
+    def _ended(self, run_id: UUID, *, went_on: bool) -> Task | None:
+        task = self._tasks.pop(self._running.pop(run_id, ""), None)
+        if task and went_on:
+            self.keep_failures(task)
+        return task
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
         metadata = kwargs.get("metadata") or {}
@@ -127,7 +135,7 @@ class Places(BaseCallbackHandler):
         model = f"{provider}:{name}"
         usage = usage_of(response, provider, name, attempt.services.settings.gateway)
         attempt.meter.charge(usage)
-        if task := self._tasks.get(metadata.get(_NS, "")):
+        if task := self._tasks.get(metadata.get(TASK_NS, "")):
             self.count_turn(task)
         tokens = {
             "input_tokens": usage.input_tokens,
@@ -153,4 +161,5 @@ def next_call(what: str) -> tuple[Scope, Places, Task, str]:
     if scope.places is None:
         raise InvalidInput(f"{what} can be called only from a node of a Workflow.")
     task = scope.places.task()
+    scope.places.keep_failures(task)
     return replace(scope, place=task.place), scope.places, task, f"{task.place}#{next(task.calls)}"

@@ -62,6 +62,7 @@ class Services:
     calls: dict[asyncio.Future[Any], tuple[str, str]] = field(default_factory=dict)
     """The writes that are running in this process, with their run and ledger key."""
     background: set[asyncio.Task[Any]] = field(default_factory=set)
+    overdue: set[asyncio.Task[Any]] = field(default_factory=set)
 
     @cached_property
     def gateway(self) -> "Gateway":
@@ -77,8 +78,13 @@ class Services:
         return task
 
     async def close(self) -> None:
-        """Let go of everything. If a write is still running, the database and the owner's lock outlast it."""
-        if self.calls:
+        """Let writes end, then let go of everything.
+
+        One that is past its time-out is not waited for, but the database and the owner's lock outlast it.
+        """
+        while busy := self.background - self.overdue:
+            await asyncio.wait(busy)
+        if self.background:
             self._closing_later = asyncio.create_task(self._close())
         else:
             await self._close()
@@ -94,5 +100,6 @@ class Services:
 
     def _reap(self, task: asyncio.Task[Any]) -> None:
         self.background.discard(task)
+        self.overdue.discard(task)
         if not task.cancelled() and (error := task.exception()):
             logger.debug("Background work ended with %r", error)

@@ -1,6 +1,7 @@
 """Calling a model from a node of a user's own graph: through the gateway, once, and on the record."""
 
 from collections.abc import Awaitable
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from langchain_core.messages import SystemMessage
@@ -8,11 +9,12 @@ from pydantic import BaseModel
 
 from waypost.attempts.places import next_call
 from waypost.attempts.thinking import OutOfTime, think
+from waypost.errors import ModelFailed
 from waypost.memory.history import as_messages, repaired
 from waypost.models.choice import Model, Models
 from waypost.models.contract import Prompt
 from waypost.models.text import answer_text
-from waypost.plain import digest
+from waypost.plain import digest, loads, plain
 from waypost.tools.from_nodes import blocking, minding
 
 Output = TypeVar("Output", bound=BaseModel)
@@ -47,6 +49,8 @@ def acall_model(
         )
         if attempt.services.record is None:
             attempt.services.gateway.check(models, needs_price=needs_price)
+        if failure := loads(await replace(scope, place=key).read("failed")):
+            raise ModelFailed(*failure)
         while True:
             if not places.is_turn_counted(task) or meter.spent(turns=False):
                 await scope.within_limits()
@@ -54,6 +58,9 @@ def acall_model(
                 thought = await think(scope, models, prompt, key, stream=output is None)
             except OutOfTime:
                 continue
+            except ModelFailed as error:
+                task.failures[key] = plain([str(error), error.kind])
+                raise
             if not thought.is_recorded or attempt.services.record:
                 places.count_turn(task)
             await attempt.journal.flush("reply")  # Before the node acts on it.

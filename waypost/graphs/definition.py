@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import merge_configs
+from langgraph._internal._config import merge_configs
 from langchain_core.runnables.graph import Graph as Diagram
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.checkpoint.base import CheckpointTuple
@@ -16,7 +16,7 @@ from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
-from waypost.attempts.places import OWN_NODE, PLACE, next_call
+from waypost.attempts.places import OWN_NODE, PLACE, TASK_NS, next_call
 from waypost.attempts.scope import Scope, current
 from waypost.attempts.services import Services
 from waypost.drawing import graph_html
@@ -164,7 +164,8 @@ class Definition(ABC):
         attempt.check()
         own: RunnableConfig = {
             "configurable": {**saver.root["configurable"], CONFIG_KEY_CHECKPOINTER: saver},
-            "metadata": {PLACE: scope.place},
+            # A worker's graph inherits the metadata of the node that runs it.
+            "metadata": {PLACE: scope.place, OWN_NODE: False, TASK_NS: ""},
             "run_name": self.name,
         }
         token = current.set(scope)

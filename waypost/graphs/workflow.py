@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage
-from langchain_core.runnables.config import merge_configs
+from langgraph._internal._config import merge_configs
 from langgraph._internal._serde import collect_allowlist_from_schemas
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT, TASKS

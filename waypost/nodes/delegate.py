@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, TypedDict
 
 from langchain_core.messages import BaseMessage
@@ -169,11 +170,9 @@ class _Job:
     async def _work(self, allowances: int) -> Finished | str:
         """The worker's result, sent back until it passes the team's check; or what is still wrong with it."""
         task, history = await self.journal.store.db.read(self._brief)
-        rounds = self.crew.revisions + 1
-        for turn in range(rounds * allowances):
+        for turn in range((self.crew.revisions + 1) * allowances):
             place = f"{self.key}/" if turn == 0 else f"{self.key}.{turn}/"
-            hints = self.scope.hints if turn >= rounds * (allowances - 1) else {}
-            scope = Scope(self.scope.attempt, place, self.scope.worker, self.key, hints)
+            scope = replace(self.scope, place=place)
             finished = await self.worker.advance(scope, self.worker.briefed(task, history))
             if not self.crew.check or not (
                 problem := await scope.once("check", lambda f=finished: self._check(f))

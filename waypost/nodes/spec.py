@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.config import get_config
 from pydantic import BaseModel
 
+from waypost.attempts.places import TASK_NS
 from waypost.attempts.scope import Scope, current_scope
 from waypost.memory.history import note
 from waypost.models.choice import Models
@@ -146,5 +147,5 @@ def scope_of(agent: Spec) -> Scope:
     scope = current_scope(f"The graph of {agent.name}")
     if scope.places is None:
         return scope
-    place = scope.places.graph_place(get_config()["metadata"]["langgraph_checkpoint_ns"])
+    place = scope.places.graph_place(get_config()["metadata"][TASK_NS])
     return scope if place == scope.place else replace(scope, place=place, worker=scope.below(agent.name))

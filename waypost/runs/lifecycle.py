@@ -82,6 +82,7 @@ def claim(run: RunTx, me: Owner, lease: float) -> bool:
 
 def park(run: RunTx, request_ids: list[str], stop_as: str | None) -> bool:
     """Let go of a run that waits. False if a decision came meanwhile, and the owner must go on."""
+    assert request_ids, "A run must never wait with an empty inbox."
     if run["pause"] or stop_as == "paused":
         run.move("paused")
     elif not requests.any_settled(run.tx, request_ids):

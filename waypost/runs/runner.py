@@ -219,14 +219,14 @@ class AsyncRunner(Dispatcher):
         self, run_id: str, score: float, *, comment: str | None = None, by: str | None = None
     ) -> None:
         """Rate a run. Versions are compared on the mean, and LangSmith gets it if the run was traced."""
-        from waypost.telemetry.tracing import send_feedback
-
         if not isinstance(score, int | float) or isinstance(plain(score), str):
             raise InvalidInput(f"A score is a number, such as 1 for good and 0 for bad, not {score!r}.")
         data = plain({"score": float(score), "comment": comment, "by": by})
         starting.check_size(self.services, "The comment", len(dumps(data)))
         await self.services.store.change(run_id, lambda run: run.emit("feedback", **data), "feedback")
         if link := await self._trace_link(run_id):
+            from waypost.telemetry.tracing import send_feedback
+
             send_feedback(self.settings.telemetry, link, float(score), comment)
 
     async def prune(self, older_than: timedelta | float) -> int:

@@ -8,7 +8,6 @@ from waypost.errors import InvalidInput
 from waypost.records import Event
 from waypost.settings.telemetry import TelemetrySettings
 from waypost.telemetry.logs import configure_logging, log_events
-from waypost.telemetry.tracing import mask_by_default
 
 __all__ = ["configure_logging", "observe"]
 
@@ -17,8 +16,6 @@ Listener = Callable[[Any, list[Event]], None]
 
 def observe(settings: TelemetrySettings) -> Listener:
     """A listener for each commit: it takes the run, indexable by column, and that commit's events."""
-    # A runner can call a model before any attempt, to learn from a run that ended in another process.
-    mask_by_default()
     spans = _spans() if settings.otel else None
 
     def listen(run: Any, events: list[Event]) -> None:

@@ -42,7 +42,7 @@ async def write(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
         finally:
             del services.calls[task]
 
-    services.spawn(report_late())
+    services.overdue.add(services.spawn(report_late()))
     late = Ending("broke", f"It timed out after {tool.timeout:g} s.", tool.timeout)
     await breaker_record(scope, tool, late)
 

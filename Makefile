@@ -1,0 +1,44 @@
+# Each target sets up all that it needs. It takes only Python 3.11 or newer, and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# uv installs in seconds what takes pip minutes.
+INSTALL := $(BIN)/python -m pip install -q --disable-pip-version-check uv && $(BIN)/uv pip install -q --compile-bytecode -p $(VENV) -e
+
+.PHONY: demo test lint bench stack dist
+
+demo: $(VENV)/.installed
+	@$(BIN)/waypost demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q waypost
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+stack: $(VENV)/.installed-dev
+	$(BIN)/python configs/stack.py $(ARGS)
+
+dist: $(VENV)/.installed-dev
+	$(BIN)/uv build
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Waypost needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	@echo "Installing Waypost into $(VENV)..."
+	@$(INSTALL) '.[openai,anthropic]'
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	@echo "Installing Waypost and its test tools into $(VENV)..."
+	@$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,61 @@
+"""Every Python example in the README and the docs runs, and every link between them leads somewhere."""
+
+import ast
+import asyncio
+import inspect
+import re
+import sys
+import tomllib
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import waypost
+from waypost.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, monkeypatch):
+    module = ModuleType("manual")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for number, source in enumerate(examples(page), 1):
+        code = compile(source, f"{page.name}, example {number}", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if inspect.iscoroutine(result := eval(code, vars(module))):
+            asyncio.run(result)
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in [*PAGES, *ROOT.glob("examples/*/README.md")]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_example_settings_are_valid_and_show_the_true_defaults():
+    lines = (ROOT / "configs/waypost.toml").read_text().splitlines()
+    shown = [re.sub(r"^# (?=\w+ = |\[)", "", line) for line in lines]
+    assert Settings.model_validate(tomllib.loads("\n".join(shown))).mcp.keys() == {"files"}
+    defaults = [
+        line
+        for line in shown[: shown.index(next(x for x in shown if x.startswith("[mcp")))]
+        if "Example" not in line
+    ]
+    assert Settings.model_validate(tomllib.loads("\n".join(defaults))) == Settings(db=".waypost/waypost.db")
+
+
+def test_the_example_versions_are_valid():
+    agent = waypost.Agent("support", model="openai:gpt-5", versions=ROOT / "configs/support.versions.toml")
+    assert agent.at(agent.pin(None, "v2")[1]).limits.turns == 15
+
+
+def test_every_public_name_imports():
+    assert all(getattr(waypost, name).__name__ == name for name in waypost.__all__)
