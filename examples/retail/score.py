@@ -15,7 +15,7 @@ import typer
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
 
 from waypost import Agent, AsyncRunner, InvalidInput, ModelFailed, Models, Run, ToolError, Usage, WaypostError
-from waypost.cli.evaluate import conclude, progress
+from waypost.cli.evaluate import check_target, conclude, progress
 from waypost.evals import Check, Report, Trial
 from waypost.evals.evaluation import check_counts
 from waypost.evals.judging import Bill
@@ -163,10 +163,12 @@ def main(
     try:
         tasks = load_tasks(data / "tasks.json" if data else TASKS, task or ())
         earlier = Report.load(baseline) if baseline else None
+        if save:
+            check_target(save)
         with progress(len(tasks) * repeat) as on_trial:
             work = score(tasks, model, customer, repeat=repeat, parallel=parallel, on_trial=on_trial, **files)
             report = asyncio.run(work)
-        raise typer.Exit(conclude(report, earlier, save))
+        raise typer.Exit(conclude(report, earlier, save, is_baseline=save == baseline))
     except WaypostError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None

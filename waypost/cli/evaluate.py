@@ -69,7 +69,7 @@ def evaluate(
     if earlier and not earlier.by_case.keys() & {each.name for each in chosen}:
         raise InvalidInput(f"{baseline} has none of these cases. Give the report of the same cases.")
     if save:
-        _check_target(save)
+        check_target(save)
     code = load_code(app)
     if langsmith:
         check_key()
@@ -185,7 +185,8 @@ def _select(cases: "list[Case]", only: list[str]) -> "list[Case]":
     return [each for each in cases if not only or {each.name, *each.tags} & set(only)]
 
 
-def _check_target(path: Path) -> None:
+def check_target(path: Path) -> None:
+    """A report may replace only another report."""
     from waypost.evals import Report
 
     folder = next(each for each in path.absolute().parents if each.exists())

@@ -140,7 +140,7 @@ def check_counts(repeat: int, parallel: int) -> None:
 
 
 def _workflow_of(case: Case, workflows: Mapping[str, Definition]) -> Definition:
-    if case.workflow in workflows:
+    if case.workflow and case.workflow in workflows:
         return workflows[case.workflow]
     workers = {part for each in workflows.values() for part in each.parts() if part is not each}
     tops = [each for each in workflows.values() if each not in workers]
