@@ -44,6 +44,7 @@ def test_yaml_numbers_are_numbers_in_data_and_defaults_apply(tmp_path):
         (GOOD.replace("hi", "!!python/name:os.getcwd ''"), "tag .* is not allowed"),
         (GOOD + GOOD, "2 cases are named"),
         ("&a [*a]", "levels"),
+        (GOOD.replace("name: ", "name:\xa0"), "line 1: a no-break"),
         ("- name: [", "not valid YAML"),
     ],
 )

@@ -38,6 +38,11 @@ def read_yaml(text: str, name: str) -> list[Any]:
         documents = [reading.value(node, 0) for node in yaml.compose_all(text, _Loader)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if odd := re.search(r"(?m)(^ *|^ *-|:)[\xa0\u3000]", "\n".join(text.split("\n")[:line])):
+            line = text.count("\n", 0, odd.start()) + 1
+            raise InvalidInput(
+                f"{name}, line {line}: a no-break or full-width space stands for a plain one. Retype it."
+            ) from None
         raise InvalidInput(
             f"{name}, line {line}: not valid YAML ({error.problem}). "
             "Indent with spaces, and put text that holds ': ' or starts with a sign in quotes."
