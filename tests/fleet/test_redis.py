@@ -164,6 +164,13 @@ async def test_runs_go_on_while_redis_is_away(fleet, own_redis, fault, monkeypat
     await worker.stop()
 
 
+async def test_a_burst_is_not_taken_for_an_outage(fleet, caplog):
+    queue = (await fleet.runner()).queue
+    await asyncio.gather(*(queue.put({"id": str(n), "workflow": "w", "events": 1}) for n in range(300)))
+    assert await queue.link.client.xlen(f"{queue.link.key('queue', 'w')}:stream") == 300
+    assert "without Redis" not in caplog.text
+
+
 async def test_a_flush_loses_no_run(fleet, own_redis):
     server = await fleet.runner(talker(), redis=own_redis.url)
     runs = [await server.start("talker", "hello") for _ in range(5)]

@@ -252,8 +252,10 @@ class Worker:
             await self._offer_all()
         await self._offer_all()
         # A write that outlived its time-out may yet settle its own unknown outcome.
-        if rest := [*self._chores.values(), *runner.services.calls]:
-            await asyncio.wait(rest, timeout=max(deadline - time.monotonic(), 0))
+        while runner.services.calls or not all(task.done() for task in self._chores.values()):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(POLL_SECONDS / 5)
         for task in self._chores.values():
             task.cancel()
 

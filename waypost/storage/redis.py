@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as Disconnected
@@ -20,7 +20,7 @@ logger = logging.getLogger("waypost")
 
 ANSWER_SECONDS = 3.0
 PROBE_SECONDS = 0.5
-CONNECTIONS = 16
+CALLS_AT_ONCE = 16
 
 
 class RedisDown(StorageError):
@@ -34,10 +34,8 @@ class RedisLink:
         self.url = url.strip()
         self.prefix = prefix
         try:
-            pool = BlockingConnectionPool.from_url(
+            pool = ConnectionPool.from_url(
                 self.url,
-                max_connections=CONNECTIONS,
-                timeout=None,
                 # One more try gets past a connection that a restart left stale.
                 retry=Retry(NoBackoff(), 1, (Disconnected,)),
             )
@@ -50,6 +48,7 @@ class RedisLink:
         given = pool.connection_kwargs
         self.name: str = given.get("path") or f"{given.get('host', 'localhost')}:{given.get('port', 6379)}"
         self.client = Redis.from_pool(pool)
+        self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
         self._cause: str | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_closed = False
@@ -64,12 +63,14 @@ class RedisLink:
 
     async def call(self, work: Callable[[], Awaitable[T]]) -> T:
         """The result of some commands, or `RedisDown`."""
-        if self._cause is None and not self._is_closed:
-            try:
-                async with asyncio.timeout(ANSWER_SECONDS):
-                    return await work()
-            except (RedisError, OSError) as error:
-                self.lost(error)
+        # A burst waits here, where it is not timed, so that it cannot pass for an outage.
+        async with self._turns:
+            if self._cause is None and not self._is_closed:
+                try:
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        return await work()
+                except (RedisError, OSError) as error:
+                    self.lost(error)
         raise RedisDown(f"Cannot use Redis at {self.name}: {self._cause or 'its runner is closed'}.")
 
     def lost(self, error: BaseException) -> None:
