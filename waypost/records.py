@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import add, attrgetter, sub
 from typing import TYPE_CHECKING, Any, Literal
 
 from waypost import drawing
@@ -63,13 +64,16 @@ class Usage:
 
     def values(self) -> list[Any]:
         """The fields in order: `Usage(*usage.values()) == usage`."""
-        return [getattr(self, name) for name in self.__slots__]
+        return list(_usage_fields(self))
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(self.values(), other.values(), strict=True)))
+        return Usage(*map(add, _usage_fields(self), _usage_fields(other)))
 
     def __sub__(self, other: "Usage") -> "Usage":
-        return Usage(*(a - b for a, b in zip(self.values(), other.values(), strict=True)))
+        return Usage(*map(sub, _usage_fields(self), _usage_fields(other)))
+
+
+_usage_fields = attrgetter(*Usage.__slots__)
 
 
 @dataclass(frozen=True)

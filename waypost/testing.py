@@ -133,10 +133,11 @@ class ScriptedModel(BaseChatModel):
         reply = self._reply(messages, run_manager, kwargs)
         is_text = isinstance(reply.content, str)
         for word in re.findall(r"\s*\S+|\s+", reply.text) if is_text else ():
-            yield ChatGenerationChunk(message=AIMessageChunk(word))
-        calls = [c | {"args": dumps(plain(c["args"]))} for c in reply.tool_calls] + reply.invalid_tool_calls
+            yield ChatGenerationChunk(message=AIMessageChunk(content=word))
+        calls: list[Any] = [{**c, "args": dumps(plain(c["args"]))} for c in reply.tool_calls]
+        calls += reply.invalid_tool_calls
         rest = AIMessageChunk(
-            "" if is_text else reply.content,
+            content="" if is_text else reply.content,
             tool_call_chunks=[
                 {"name": c["name"], "args": c["args"], "id": c["id"], "index": n} for n, c in enumerate(calls)
             ],

@@ -8,6 +8,9 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.runtime import RunControl
 
+# Loaded with the user's agents, not in the middle of their first run. Runners that only read need neither.
+import waypost.models.gateway
+import waypost.telemetry.metrics  # noqa: F401
 from waypost.attempts.branches import Branches
 from waypost.attempts.halts import Stopped
 from waypost.attempts.meter import Meter

@@ -25,7 +25,8 @@ class Meter:
 
     def __init__(self, journal: Journal, services: Services, limits: Limits, allowance: str | None) -> None:
         self.limits = limits
-        self.grants, start = loads(allowance) or (0, ())
+        grants, start = loads(allowance or "[0, []]")
+        self.grants: int = grants
         self.turns_under_way = 0
         self._start = Usage(*start)
         self._journal = journal

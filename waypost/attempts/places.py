@@ -89,7 +89,7 @@ class Places(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         metadata = kwargs.get("metadata") or {}
-        ns, step = metadata.get(TASK_NS), metadata.get("langgraph_step")
+        ns, step = metadata.get(TASK_NS), metadata.get("langgraph_step", 0)
         if not ns or ns in self._running.values() or metadata.get(PLACE) != self._scope.place:
             return
         node = metadata["langgraph_node"]

@@ -94,6 +94,7 @@ class Services:
             await asyncio.wait(self.background)
         async with AsyncExitStack() as stack:
             stack.callback(self.owner.release)
+            stack.callback(self.threads.close)
             stack.callback(self.store.db.close)
             for close in (self.controls.close, self.live.close, self.memory.close, self.closing.aclose):
                 stack.push_async_callback(close)

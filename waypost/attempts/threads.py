@@ -6,9 +6,13 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from waypost.errors import ToolError
+
+Jobs = SimpleQueue[Callable[[], None] | None]
 
 
 class Threads:
@@ -17,6 +21,8 @@ class Threads:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._free = asyncio.Semaphore(limit)
+        self._idle: list[Jobs] = []
+        self._is_closed = False
 
     async def call(self, function: Callable[[], Any], *, is_async: bool, patience: float) -> Any:
         """Call a user's function of either kind. `patience` is how long to wait for a free thread."""
@@ -50,8 +56,24 @@ class Threads:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(settle, *outcome)
 
-        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+        job = partial(contextvars.copy_context().run, work)
+        try:
+            self._idle.pop().put(job)
+        except IndexError:
+            threading.Thread(target=self._serve, args=[job], name="waypost-tool", daemon=True).start()
         return await future
+
+    def _serve(self, job: Callable[[], None] | None) -> None:
+        jobs: Jobs = SimpleQueue()
+        while job:
+            job()
+            self._idle.append(jobs)
+            job = None if self._is_closed else jobs.get()
+
+    def close(self) -> None:
+        self._is_closed = True
+        while self._idle:
+            self._idle.pop().put(None)
 
 
 def is_async(function: Callable[..., Any]) -> bool:

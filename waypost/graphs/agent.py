@@ -23,6 +23,7 @@ from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs import conversation, options
 from waypost.graphs.definition import Definition
+from waypost.graphs.lean import lean
 from waypost.graphs.versions import Versions, changes_for, fingerprint
 from waypost.models.choice import Model
 from waypost.nodes.approve import approve
@@ -91,6 +92,9 @@ class Agent(Definition):
         self.spec = options.as_spec(name, self._given, self._crew())
         self.versions = Versions(versions, self._given) if versions else None
         self._kept: dict[str, Self] = {}
+        graph = Agent.graph(self)
+        self._compiled = graph.compile(name=name)
+        self._lean = lean(self._compiled, {each: node.runnable.afunc for each, node in graph.nodes.items()})  # type: ignore[union-attr]
 
     def graph(self, *, then: str = END) -> Graph:
         """A new LangGraph `StateGraph` over `messages`. `then` names a node that you add, to run after the answer."""
@@ -118,15 +122,15 @@ class Agent(Definition):
         graph.add_edge("execute", "observe")
 
     def _add(self, graph: Graph, name: str, node: Callable[..., Any], *args: Any, **more: Any) -> None:
-        more = {"input_schema": graph.state_schema, "metadata": {OWN_NODE: True}} | more
-        graph.add_node(name, partial(node, self.spec, *args), **more)
+        more.setdefault("input_schema", graph.state_schema)
+        graph.add_node(name, partial(node, self.spec, *args), metadata={OWN_NODE: True}, **more)
 
     def _crew(self) -> Crew | None:
         return None
 
-    @cached_property
+    @property
     def compiled(self) -> Pregel[Any, Any, Any, Any]:
-        return self.graph().compile(name=self.name)
+        return self._compiled
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
         saver, _ = await self._open(scope, buffered=True)
@@ -135,12 +139,10 @@ class Agent(Definition):
             if saver.begun
             else {"messages": await conversation.opening(scope, saver.state, input["messages"])}
         )
-        control = RunControl()
+        control, graph = RunControl(), self._compiled if scope.attempt.traced else self._lean
         with self._running(scope, saver, control) as config:
             config["recursion_limit"] = NO_STEP_LIMIT
-            async for _ in self.compiled.astream(
-                opening, config, stream_mode=[], durability="sync", control=control
-            ):
+            async for _ in graph.astream(opening, config, stream_mode=[], durability="sync", control=control):
                 pass
         if pauses := saver.stopped():
             raise Parked(request for pause in pauses for request in requests_in(pause) or ())

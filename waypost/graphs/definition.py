@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
-from langgraph._internal._config import merge_configs
 from langchain_core.runnables.graph import Graph as Diagram
+from langgraph._internal._config import merge_configs
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import START

@@ -32,6 +32,7 @@ from waypost.records import Limits
 from waypost.storage import requests
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.requests import Ask
+from waypost.storage.runs import RunTx
 from waypost.storage.states import Codec
 
 STEPS_PER_TURN = 40
@@ -208,9 +209,12 @@ class Workflow(Definition):
     async def _ask_for_steps(self, scope: Scope) -> None:
         key, steps = self._steps_key(scope), self.limits.turns * STEPS_PER_TURN
         await scope.unstick(key, "limit", f"{self.name} reached its limit of {steps:,} steps.")
-        scope.attempt.journal.stage(
-            lambda run: (r := requests.standing(run, key, "stuck")) and requests.spend(run, r)
-        )
+
+        def spend(run: RunTx) -> None:
+            if request := requests.standing(run, key, "stuck"):
+                requests.spend(run, request)
+
+        scope.attempt.journal.stage(spend)
 
     @property
     def _has_breakpoints(self) -> bool:

@@ -1,6 +1,6 @@
 """A history that every provider accepts: each call has its own id, and is followed by exactly one result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 from uuid import uuid4
 
@@ -45,40 +45,18 @@ def calls_of(message: BaseMessage) -> list[Any]:
     return [*message.tool_calls, *message.invalid_tool_calls] if isinstance(message, AIMessage) else []
 
 
-def with_unique_ids(reply: AIMessage, history: Sequence[BaseMessage], seed: str) -> AIMessage:
+def with_unique_ids(reply: AIMessage, used: Set[str], seed: str) -> AIMessage:
     """Replace the call ids that are missing or used before. Others stay: signatures can hang on them."""
     if not (calls := calls_of(reply)):
         return reply
-    # Not isinstance, which is slow for these classes, on a path that sees every message each turn.
-    taken = {message.__dict__.get("tool_call_id") for message in history}
-    renamed: list[tuple[Any, str]] = []
-    mended = []
+    mended: list[Any] = []
     for position, call in enumerate(calls):
-        if not call["id"] or call["id"] in taken:
-            renamed.append((call["id"], new := f"call_{digest(seed, position, size=12)}"))
-            call = call | {"id": new}
-        taken.add(call["id"])
-        mended.append(call)
-    if not renamed:
+        is_fine = call["id"] and call["id"] not in used and all(call["id"] != each["id"] for each in mended)
+        mended.append(call if is_fine else call | {"id": f"call_{digest(seed, position, size=12)}"})
+    if mended == calls:
         return reply
     split = len(reply.tool_calls)
-    update = {"tool_calls": mended[:split], "invalid_tool_calls": mended[split:]}
-    update["additional_kwargs"] = {k: v for k, v in reply.additional_kwargs.items() if k != "tool_calls"}  # type: ignore[assignment]
-    if isinstance(reply.content, list):
-        update["content"] = _renamed_blocks(reply.content, [call["id"] for call in mended])
-    return reply.model_copy(update=update)
-
-
-def _renamed_blocks(blocks: list[Any], ids: list[str]) -> list[Any]:
-    """Some providers hold each call in the content too."""
-    fields = {"tool_use": "id", "tool_call": "id", "function_call": "call_id"}
-    left = iter(ids)
-    return [
-        block | {fields[block["type"]]: next(left, None)}
-        if isinstance(block, dict) and block.get("type") in fields
-        else block
-        for block in blocks
-    ]
+    return reply.model_copy(update={"tool_calls": mended[:split], "invalid_tool_calls": mended[split:]})
 
 
 def unanswered(messages: Sequence[BaseMessage]) -> list[Any]:
@@ -100,6 +78,7 @@ def repaired(messages: Iterable[BaseMessage]) -> list[BaseMessage]:
     """Mend a history that came from outside: close open calls, and drop results that answer none."""
     mended: list[BaseMessage] = []
     waiting: list[tuple[Any, Any]] = []
+    used: set[str] = set()
 
     def close() -> None:
         mended.extend(result(call, NOT_RUN, f"closed:{call['id']}", ok=False) for _, call in waiting)
@@ -116,7 +95,8 @@ def repaired(messages: Iterable[BaseMessage]) -> list[BaseMessage]:
             continue
         close()
         if isinstance(message, AIMessage):
-            given, message = calls_of(message), with_unique_ids(message, mended, str(message.id))
+            given, message = calls_of(message), with_unique_ids(message, used, str(message.id))
+            used.update(call["id"] for call in calls_of(message))
             waiting.extend((old["id"], new) for old, new in zip(given, calls_of(message), strict=True))
         mended.append(message)
     close()

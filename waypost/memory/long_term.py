@@ -94,7 +94,7 @@ class Memory:
                 raise _not_found(user, id)
         return (await self._save(user, [draft]))[0]
 
-    async def add_many(self, user: str, items: Iterable[str | Mapping[str, Any]], **shared: Any) -> Items:
+    async def add_many(self, /, user: str, items: Iterable[str | Mapping[str, Any]], **shared: Any) -> Items:
         """Store all or none. Each item is a text, or `add`'s arguments by name; `shared` applies to each."""
         check_user(user)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
@@ -26,6 +27,24 @@ class Compaction:
     kept: list[BaseMessage]
     dropped: list[BaseMessage]
     cleared: int
+
+
+class Tally:
+    """The tokens and call ids of a window. From turn to turn it only grows, so only its end is counted."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.call_ids: set[str] = set()
+        self._counted: list[BaseMessage] = []
+
+    def update(self, messages: list[BaseMessage]) -> Self:
+        if messages[: len(self._counted)] != self._counted:
+            self.tokens, self.call_ids, self._counted = 0, set(), []
+        new = messages[len(self._counted) :]
+        self.tokens += count_messages(new)
+        self.call_ids.update(message.tool_call_id for message in new if isinstance(message, ToolMessage))
+        self._counted += new
+        return self
 
 
 def head(text: str, tokens: int) -> str:

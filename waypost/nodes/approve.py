@@ -31,7 +31,7 @@ async def approve(agent: Spec, state: AgentState) -> dict[str, Any]:
 async def _review_answer(step: Step, answer: Answer) -> None:
     agent, progress = step.agent, step.progress
     shape = agent.output.model_json_schema() if agent.output else {"type": "string", "minLength": 1}
-    schema = {"type": "object", "properties": {"answer": shape}, "required": ["answer"]}
+    schema: dict[str, Any] = {"type": "object", "properties": {"answer": shape}, "required": ["answer"]}
     schema |= {"$defs": shape.pop("$defs")} if "$defs" in shape else {}
     reason, args = f"{agent.name} asks to give this answer.", {"answer": answer["value"]}
     request = await step.scope.decision(

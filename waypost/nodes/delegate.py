@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict
 
 from langchain_core.messages import BaseMessage
@@ -174,9 +175,8 @@ class _Job:
             place = f"{self.key}/" if turn == 0 else f"{self.key}.{turn}/"
             scope = replace(self.scope, place=place)
             finished = await self.worker.advance(scope, self.worker.briefed(task, history))
-            if not self.crew.check or not (
-                problem := await scope.once("check", lambda f=finished: self._check(f))
-            ):  # type: ignore[misc]
+            problem = self.crew.check and await scope.once("check", partial(self._check, finished))
+            if not problem:
                 return finished
             task, history = f"That falls short: {problem} Mend it.", finished.messages
             if not history:

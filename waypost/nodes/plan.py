@@ -89,7 +89,10 @@ async def _ask(step: Step) -> Thought:
         asked = await prompt.build(step, f"summary{tries}")
         if tries == len(mishaps["budgets"]):
             try:
-                mend = partial(with_unique_ids, history=asked.messages, seed=f"{step.attempt.position}/{key}")
+                used = step.tally.call_ids
+                if agent.examples:
+                    used = used | {call["id"] for message in agent.examples for call in calls_of(message)}
+                mend = partial(with_unique_ids, used=used, seed=f"{step.attempt.position}/{key}")
                 return await think(scope, agent.models, asked, key, stream=stream, mend=mend)
             except ModelFailed as error:
                 if error.kind != "overflow" or tries == OVERFLOW_TRIES - 1:

@@ -72,17 +72,17 @@ def builtins_on_offer(step: Step) -> list[str]:
 async def build(step: Step, name: str) -> Prompt:
     """The next turn's prompt, within the budget. This may rewrite `step.messages`."""
     progress, budget = step.progress, step.prompt_budget
-    size = count_messages(step.messages)
+    size = step.tally.tokens
     progress["is_long"] |= size > budget // 2
     front = await _front(step)
     if front.tokens + size > budget:
         await _compact(step, budget - front.tokens, name)
         front = await _front(step)
         # The new summary takes room too.
-        if front.tokens + count_messages(step.messages) > budget:
+        if front.tokens + step.tally.tokens > budget:
             await _compact(step, budget - front.tokens, f"{name}+")
             front = await _front(step)
-        if (size := front.tokens + count_messages(step.messages)) > budget:
+        if (size := front.tokens + step.tally.tokens) > budget:
             raise ModelFailed(
                 f"The prompt cannot be made smaller than about {size:,} tokens, and {step.agent.name} may send "
                 f"{budget:,}. Shorten the input, the instructions or the tools, or raise Limits(prompt_tokens=).",

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from waypost.attempts.places import TASK_NS
 from waypost.attempts.scope import Scope, current_scope
 from waypost.memory.history import note
+from waypost.memory.window import Tally
 from waypost.models.choice import Models
 from waypost.nodes.guards import Guard
 from waypost.nodes.instructions import Instructions
@@ -101,6 +102,11 @@ class Step:
     def result_room(self) -> int:
         """The most tokens that one turn's results may take."""
         return max(self.prompt_budget // 4, 200)
+
+    @property
+    def tally(self) -> Tally:
+        kept: Tally = self.attempt.cache.setdefault(("tally", self.scope.place), Tally())
+        return kept.update(self.messages)
 
     async def toolbox(self) -> Toolbox:
         """The agent's tools and its sources', as far as the run's roles allow them."""

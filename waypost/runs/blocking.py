@@ -102,7 +102,8 @@ def _iterating(
 def _constructing(init: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate["Runner", P], None]:
     @wraps(init)
     def construct(self: "Runner", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self.aio = AsyncRunner(*args, **kwargs)
+        self.aio = AsyncRunner.__new__(AsyncRunner)
+        init(self.aio, *args, **kwargs)
         self.memory = BlockingMemory(self.aio.memory)
         # A notebook makes runner after runner, and closes none.
         weakref.finalize(self.memory, _close_when_idle, self.aio).atexit = False

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from waypost.errors import InvalidInput
+from waypost.errors import InvalidInput, WaitTimeout
 from waypost.records import Event, Run
 from waypost.runs import lifecycle
 from waypost.runs.chores import Chores
@@ -48,6 +48,8 @@ class Dispatcher(Reader):
         """Whether a drive ends by learning from its run. A server does that when it has room."""
         self.is_closed = False
         self.services.store.listeners.append(self._on_events)
+        if self.workflows:
+            self.services.owner.take_lock()
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,6 +65,25 @@ class Dispatcher(Reader):
         if "driver" in vars(self):
             await self.driver.close(grace, CHORE_GRACE_SECONDS if grace else 0)
         await self.services.close()
+
+    async def follow(self, run_id: str, *, after: int = 0, tokens: bool = True) -> AsyncIterator[Event]:
+        """Yield a run's events after number `after`, then new ones and tokens until its next stop."""
+        async for event in self._follow(run_id, after, tokens=tokens, here=False):
+            yield event
+
+    async def wait(self, run_id: str, timeout: float | None = None) -> Run:
+        """Wait for a run's next stop, or raise `WaitTimeout`. A run that is due and has no owner is taken up."""
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                async for _ in self._follow(run_id, None, tokens=False, here=False):
+                    pass
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise WaitTimeout(
+                f"Run {run_id} did not stop within {timeout:g} s. It goes on; wait again, or pause it."
+            ) from None
+        return await self.get(run_id)
 
     async def due(self, *, limit: int = 2**31, any_workflow: bool = False) -> list[Row]:
         """Expire what is overdue, then list the runs that should be running and have no live owner."""
@@ -140,7 +161,7 @@ class Dispatcher(Reader):
                 with suppress(TimeoutError):
                     while token := await asyncio.wait_for(news.get(), POLL_SECONDS):
                         yield token
-        if drive := drive or ("driver" in vars(self) and self.driver.ending.get(run_id)):
+        if drive := drive or (self.driver.ending.get(run_id) if "driver" in vars(self) else None):
             await asyncio.shield(drive.task)
 
     async def _outwait_lease(self, run_id: str) -> None:

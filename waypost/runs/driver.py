@@ -69,6 +69,7 @@ class Driver:
         """Drives that have let go of their runs, and are doing what comes afterwards."""
         self._services = services
         self._registry = registry
+        services.owner.take_lock()
         self._afterwards = afterwards
         self._heartbeat: asyncio.Task[None] | None = None
 
@@ -118,7 +119,6 @@ class Driver:
 
     async def _attempt(self, run_id: str, drive: Drive) -> None:
         services = self._services
-        services.owner.id  # noqa: B018 (this takes the OS lock, before any row names it)
 
         def claim(run: RunTx) -> tuple[Row, Definition, bytes | None, float] | None:
             definition = self._registry.for_run(run.tx, run)

@@ -87,7 +87,7 @@ def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Less
         for m in [blobs.decode_message(bytes(each["data"]))]
     }
     said = [
-        message.text
+        str(message.text)
         for message in own.values()
         if (message.type == "human" and not is_note(message))
         or (

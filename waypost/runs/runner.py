@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from waypost.errors import Incompatible, InvalidInput, WaitTimeout
+from waypost.errors import Incompatible, InvalidInput
 from waypost.plain import as_text, dumps, plain
 from waypost.records import Event, Run
 from waypost.runs import decisions, lifecycle, starting
@@ -85,25 +85,6 @@ class AsyncRunner(Dispatcher):
         run_id = await self._create(workflow, input, options)
         async for event in self._follow(run_id, 0, tokens=True, here=True):
             yield event
-
-    async def follow(self, run_id: str, *, after: int = 0, tokens: bool = True) -> AsyncIterator[Event]:
-        """Yield a run's events after number `after`, then new ones and tokens until its next stop."""
-        async for event in self._follow(run_id, after, tokens=tokens, here=False):
-            yield event
-
-    async def wait(self, run_id: str, timeout: float | None = None) -> Run:
-        """Wait for a run's next stop, or raise `WaitTimeout`. A run that is due and has no owner is taken up."""
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                async for _ in self._follow(run_id, None, tokens=False, here=False):
-                    pass
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise WaitTimeout(
-                f"Run {run_id} did not stop within {timeout:g} s. It goes on; wait again, or pause it."
-            ) from None
-        return await self.get(run_id)
 
     # Deciding
 

@@ -1,7 +1,9 @@
 """Settings: arguments win over `WAYPOST_*` variables, which win over the TOML file."""
 
 import os
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +80,24 @@ def load_settings(base: Settings | None = None, /, **given: Any) -> Settings:
 def read_toml(path: Path) -> dict[str, Any]:
     """A TOML file's tables, or `InvalidInput` with the line that is wrong."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise InvalidInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        raise InvalidInput(f"{path} is not valid TOML: {error}. {_advice(text, str(error))}") from None
+
+
+def _advice(text: str, error: str) -> str:
+    """Name a look-alike, such as a no-break space or a full-width sign, which nobody can see is wrong."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        line, column = map(int, place.groups())
+        if not (found := text.split("\n")[line - 1][column - 1 : column]).isascii():
+            return (
+                f"That is a {unicodedata.name(found, 'special character').lower()}: type it again in ASCII."
+            )
+    return "Correct that line."
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -82,6 +82,7 @@ class Shelf:
         self.unwritten: dict[str, bytes] = {}
         # The message is held too, so that its id() cannot pass to another object.
         self._known: dict[int, tuple[str, BaseMessage]] = {}
+        self._lists: dict[int, tuple[list[BaseMessage], list[str]]] = {}
         self._marked: dict[int, tuple[str, BaseMessage]] = {}
         self._longest = REMEMBERED
 
@@ -102,11 +103,20 @@ class Shelf:
         return known[0]
 
     def refs(self, messages: "Sequence[BaseMessage]") -> list[str]:
+        """A list is mostly one that was seen before with more at its end, so only that is looked at."""
+        if not messages:
+            return []
+        messages = list(messages)
+        seen, refs = self._lists.pop(id(messages[0]), ([], []))
+        if messages[: len(seen)] != seen:
+            seen, refs = [], []
+        refs = refs + [self.ref(message) for message in messages[len(seen) :]]
         self._longest = max(self._longest, 2 * len(messages))
         if len(self._known) > self._longest:  # Most are out of use: a long run must not hold them all.
             self._known = {id(m): self._known[id(m)] for m in messages if id(m) in self._known}
-        known = self._known
-        return [hit[0] if (hit := known.get(id(message))) else self.ref(message) for message in messages]
+            self._lists.clear()
+        self._lists[id(messages[0])] = (messages, refs)
+        return refs
 
     def load(self, ref: str, data: bytes) -> "BaseMessage":
         message = decode_message(data)
@@ -115,7 +125,8 @@ class Shelf:
 
     def forget(self, message: "BaseMessage") -> None:
         """The message may have been changed in place."""
-        self._known.pop(id(message), None)
+        if self._known.pop(id(message), None):
+            self._lists.clear()
 
 
 def refs_in(state: bytes) -> list[str]:

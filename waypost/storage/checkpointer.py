@@ -54,7 +54,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
             where = "FROM checkpoints WHERE thread_id = :thread AND ns = :ns"
             chosen = ":id" if wanted else f"(SELECT id {where} ORDER BY {self._newest_first} LIMIT 1)"
             row = tx.one(f"SELECT * {where} AND id = {chosen}", thread=thread, ns=ns, id=wanted)
-            return row and _with_parts(tx, row)
+            return _with_parts(tx, row) if row else None
 
         stored = await self._db.read(fetch)
         return stored and self._as_tuple(stored)

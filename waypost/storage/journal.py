@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from waypost.errors import Busy, NotFound
@@ -46,7 +45,7 @@ class Journal:
 
     @property
     def usage(self) -> Usage:
-        return replace(self._usage, seconds=self._usage.seconds + time.monotonic() - self._began)
+        return self._usage + Usage(seconds=time.monotonic() - self._began)
 
     @property
     def is_dirty(self) -> bool:
@@ -106,7 +105,7 @@ class Journal:
                     raise LeaseLost(f"Run {run.id} is no longer this runner's: it is {run['status']}.")
                 blobs.write(run.tx, self.thread_id, unwritten)
                 # The run's own count of calls is kept where they begin, in the transaction.
-                stored = replace(usage, tool_calls=loads(run["usage"])[1])
+                stored = usage + Usage(tool_calls=Usage(*loads(run["usage"])).tool_calls - usage.tool_calls)
                 run.set(usage=dumps(stored.values()), phase=phase)
                 for step in staged:
                     step(run)

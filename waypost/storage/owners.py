@@ -27,6 +27,10 @@ class Owner:
             self._lock.acquire()
         return mine
 
+    def take_lock(self) -> str:
+        """Before any row names this owner."""
+        return self.id
+
     def is_local(self, owner: str) -> bool:
         return owner.startswith(f"{self._host}-")
 
@@ -61,10 +65,11 @@ class Owner:
         mark = self._folder / "host"
         try:
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with self._gate():
-                if not mark.exists() or not mark.read_text():
-                    mark.write_text(secrets.token_hex(6))
-                return mark.read_text()
+            if not (mark.exists() and mark.read_text()):
+                with self._gate():
+                    if not (mark.exists() and mark.read_text()):
+                        mark.write_text(secrets.token_hex(6))
+            return mark.read_text()
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {self._folder}: {error.strerror}. Check its space and permissions."

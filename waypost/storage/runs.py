@@ -34,7 +34,7 @@ def find_run(tx: Tx, run_id: str, lock: bool = False) -> Row:
 
 def read_value(tx: Tx, run_id: str, name: str) -> bytes | None:
     row = tx.one("SELECT data FROM run_values WHERE run_id = :id AND name = :name", id=run_id, name=name)
-    return row and bytes(row["data"])
+    return bytes(row["data"]) if row else None
 
 
 class RunTx:

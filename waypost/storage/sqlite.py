@@ -193,7 +193,9 @@ class SQLite(Database):
             with self._explained():
                 connection.execute("BEGIN IMMEDIATE")
                 tx = _Tx(connection)
-                results = [(batch[0][0](tx), None)] if len(batch) == 1 else [_apart(tx, w) for w, _ in batch]
+                results: list[tuple[Any, Exception | None]] = [
+                    _apart(tx, work) if len(batch) > 1 else (work(tx), None) for work, _ in batch
+                ]
                 connection.execute("COMMIT")
                 return results
         except Exception as error:

@@ -50,7 +50,7 @@ async def stored_outcome(scope: Scope, key: str) -> Outcome | None:
         row = ledger.find(run.tx, run.id, key)
         if row is not None and row["state"] in ledger.OPEN:
             gate.check_unchanged(run, row, None)
-        return row and gate.outcome_of(row)
+        return gate.outcome_of(row) if row else None
 
     try:
         return await scope.attempt.journal.commit(look, "intent") if scope.attempt.has_past else None
@@ -66,7 +66,8 @@ async def perform(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | 
     if (task := attempt.writes.get(call.key)) is None:
         task = attempt.writes[call.key] = attempt.services.spawn(_perform(scope, call, skip))
         task.add_done_callback(lambda _: attempt.writes.pop(call.key))
-    return await asyncio.shield(task)
+    outcome: Outcome | Held = await asyncio.shield(task)
+    return outcome
 
 
 async def _perform(scope: Scope, call: Call, skip: bool) -> Outcome | Held:

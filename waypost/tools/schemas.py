@@ -148,7 +148,7 @@ def hidden_in(signature: inspect.Signature, injected: type) -> list[str]:
 
 
 def without(schema: Mapping[str, Any], *keywords: str) -> dict[str, Any]:
-    return _rewrite(schema, lambda part: {key: value for key, value in part.items() if key not in keywords})
+    return dict(_rewrite(schema, lambda part: {k: v for k, v in part.items() if k not in keywords}))
 
 
 def difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 from waypost.attempts.scope import Scope
 from waypost.errors import InvalidInput, NotFound, StorageError, describe
@@ -78,7 +79,7 @@ async def _report_unfenced(scope: Scope, call: Call, begun: Begun, ending: Endin
 def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = False) -> Outcome | None:
     row = ledger.get(run, call.key)
     is_latest = row["attempt"] == begun.attempt and row["state"] in (*ledger.UNSETTLED, "abandoned")
-    how = {"note": ending.note, "seconds": ending.seconds} | ({"late": True} if late else {})
+    how: dict[str, Any] = {"note": ending.note, "seconds": ending.seconds} | ({"late": True} if late else {})
     if row["state"] == "done":
         return gate.outcome_of(row)
     if ending.how == "returned":
