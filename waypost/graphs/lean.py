@@ -1,0 +1,36 @@
+"""An agent's compiled graph without LangChain's callbacks around each node, for runs that nobody traces.
+
+Its steps, channels and checkpoints are the same, so either form resumes a run of the other.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.pregel import Pregel
+
+Node = Callable[[Any], Awaitable[Any]]
+
+
+class _Bare(Runnable[Any, Any]):
+    def __init__(self, work: Node | None, writers: list[Any]) -> None:
+        self._work = work
+        self._writers = writers
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        raise TypeError("An agent's nodes are async.")
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        output = await self._work(input) if self._work else input
+        for writer in self._writers:
+            await writer.afunc(output, config)
+        return output
+
+
+def lean(graph: Pregel[Any, Any, Any, Any], work: Mapping[str, Node]) -> Pregel[Any, Any, Any, Any]:
+    """`work` is each node's function. The start node has none."""
+    nodes = {
+        name: node.copy({"bound": _Bare(work.get(name), node.flat_writers), "writers": [], "metadata": None})
+        for name, node in graph.nodes.items()
+    }
+    return graph.copy({"nodes": nodes})
