@@ -144,7 +144,9 @@ def _repeats(folder: Path) -> int:
 
 
 def faults() -> None:
-    repeated, asked, doubled = [], [], []
+    repeated: list[float] = []
+    asked: list[float] = []
+    doubled: list[float] = []
     for side in SIDES[:2]:
         rng, kills, counts = random.Random(9), 0, [0, 0, 0]
         while kills < 200:

@@ -6,7 +6,7 @@ A run is N turns of a scripted model. Each turn calls one write tool, which retu
 import asyncio
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -101,13 +101,11 @@ class WaypostSide:
         return (await self.runner.pending())[0].id
 
     async def approve(self, request: Any) -> None:
-        try:
+        with suppress(AlreadyDecided):
             assert (await self.runner.approve(request)).status == "completed"
-        except AlreadyDecided:
-            pass
 
 
-def _merge(held: list[AnyMessage], writes: Sequence[Any]) -> Any:
+def _merge(held: Any, writes: Sequence[Any]) -> Any:
     return add_messages(held, [message for write in writes for message in write])
 
 
@@ -128,7 +126,7 @@ class LangChainSide:
         )
 
     async def _invoke(self, input: Any, thread: str) -> bool:
-        config = {"configurable": {"thread_id": thread}, "recursion_limit": 10**6}
+        config: Any = {"configurable": {"thread_id": thread}, "recursion_limit": 10**6}
         return "__interrupt__" not in await self.graph.ainvoke(input, config, durability="sync")
 
     async def run(self, thread: str) -> bool:

@@ -59,6 +59,7 @@ def acall_model(
             except OutOfTime:
                 continue
             except ModelFailed as error:
+                places.count_turn(task)
                 task.failures[key] = plain([str(error), error.kind])
                 raise
             if not thought.is_recorded or attempt.services.record:
