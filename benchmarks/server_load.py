@@ -2,7 +2,8 @@
 
     python benchmarks/server_load.py [--runs 1000] [--small 1000] [--large 100000]
 
-Everything is on loopback and SQLite. The model is scripted, and takes 200 ms a call.
+Everything is on loopback and SQLite. The model is scripted, and takes 200 ms a call. Each run makes three
+model calls, a read and a write. The stored runs behind the listings are rows without messages or events.
 """
 
 import argparse
@@ -104,9 +105,11 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
 
     async def settled() -> Counter[str]:
         deadline = time.monotonic() + 600
-        while ((now := await statuses())["queued"] or now["running"]) and time.monotonic() < deadline:
+        while True:
+            now = await statuses()
+            if not (now["queued"] or now["running"]) or time.monotonic() > deadline:
+                return now
             await asyncio.sleep(0.1)
-        return now
 
     accepted: dict[int, str] = {}
 
@@ -120,7 +123,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
         lanes = [list(range(lane, runs, CONNECTIONS)) for lane in range(CONNECTIONS)]
         return asyncio.gather(*(submit(url, lane) for lane in lanes))
 
-    # With one place, the first server takes the runs in and the second has them all at once.
+    # The first server has one place, so it only takes the runs in, and the second has them all at once.
     with server(folder, 1) as url:
         began = time.monotonic()
         await submit_all(url)
@@ -153,7 +156,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
     payments = Counter(paid.read_text().split())
     return {
         "Runs accepted": len(accepted),
-        "Seconds to submit them": round(submitting, 1),
+        "Seconds to submit them, with one running": round(submitting, 1),
         "Most running at once": peak,
         "Unfinished at the kill": runs - at_kill["completed"],
         "Seconds of work before and after the kill": f"{before:.1f} + {after:.1f}",
@@ -165,7 +168,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
 
 
 def seed(tx: Tx, count: int) -> None:
-    """Rows of `count` runs over the 100 days before today, by two users. One in ten waits, and a few failed."""
+    """Rows of `count` runs over the 100 days before today. One in ten waits, and a few have failed."""
     midnight = tx.now // 86400 * 86400
     runs = [
         {
@@ -187,8 +190,8 @@ def seed(tx: Tx, count: int) -> None:
     )
     tx.many(
         "INSERT INTO requests (id, run_id, key, kind, about, workflow, user_id, reason, state, tool, args, "
-        "created_at) VALUES (:id, :id, 'k', 'approval', 'call', :workflow, :user, 'It needs approval.', :state, "
-        "'refund', '{\"amount\": 10}', :at)",
+        "created_at) VALUES (:id, :id, 'k', 'approval', 'call', :workflow, :user, 'It needs approval.', "
+        ":state, 'refund', '{\"amount\": 10}', :at)",
         [run | {"state": "open" if run["status"] == "waiting" else "approved"} for run in runs],
     )
     tx.many("INSERT INTO spending (user_id, day, cost) VALUES (:user, :day, 1) ON CONFLICT DO NOTHING", runs)

@@ -208,10 +208,19 @@ async def test_readiness_fails_with_the_database_and_liveness_does_not(server, m
     assert "secret" not in listing.text
 
 
+async def test_only_listed_origins_may_call_from_a_browser(db):
+    async with serving(db, cors_origins=["https://chat.example.test"]) as server:
+        for origin, status in (("https://chat.example.test", 200), ("https://other.example.test", 400)):
+            asking = {"origin": origin, "access-control-request-method": "POST"}
+            reply = await server.http.options("/threads", headers=asking)
+            assert reply.status_code == status
+            assert "access-control-allow-credentials" not in reply.headers
+
+
 @pytest.mark.parametrize("worker", [True, False])
 async def test_it_serves_on_postgresql_and_redis(postgres_db, redis_url, worker):
     async with serving(postgres_db, redis=redis_url, worker=worker, queue=1) as server:
-        assert (await server.get(None, "/health/ready"))["checks"]["redis"]
+        assert "redis" in (await server.get(None, "/health/ready"))["checks"]
         await server.sdk("ann").threads.create(thread_id="t")
         run_id = await server.start("ann", "both", thread="t")
         if not worker:

@@ -22,7 +22,8 @@ SCHEMA = {
     "$defs": {"To": {"enum": ["card", "credit"]}},
 }
 ASKED = Request(
-    "r", "run", "approval", None, "refund", {"amount": 100}, "", None, "w", "ann", "call", datetime.now(UTC), schema=SCHEMA
+    "r", "run", "approval", None, "refund", {"amount": 100}, "", None, "w", "ann", "call", datetime.now(UTC),
+    schema=SCHEMA,
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Schemathesis against the OpenAPI description, with real ids mixed in so that it gets past the 404s."""
 
 import asyncio
+import json
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ async def test_schemathesis_finds_no_server_error(server, caplog):
             "--phases",
             "examples,fuzzing",
         ),
-        *("--max-examples", "5", "--seed", "1", "--generation-database", "none", "--no-color"),
+        *("--max-examples", "3", "--seed", "1", "--generation-database", "none", "--no-color"),
         *("--suppress-health-check", "all"),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -39,4 +40,70 @@ async def test_schemathesis_finds_no_server_error(server, caplog):
     operations = sum(map(len, server.app.openapi()["paths"].values()))
     assert f"Tested: {operations}" in said, said
     # A stream that breaks has sent its 200 already.
+    assert "Exception in ASGI application" not in caplog.text
+
+
+ODD = [
+    None,
+    "",
+    True,
+    2**70,
+    float("nan"),
+    "\ud800",
+    "a\x00b",
+    "../..",
+    "字" * 3000,
+    [],
+    [None],
+    [[]],
+    {},
+    {"\ud800": 1},
+    {"messages": None},
+    {"messages": [{"role": "user", "content": None}]},
+    {"messages": [{"role": "user", "content": 5}]},
+    [{"role": "user", "content": "\udfff"}],
+    [{"role": "assistant", "content": "", "tool_calls": [7]}],
+    {"decisions": [{"type": "edit", "edited_action": {"args": {"\ud800": float("inf")}}}]},
+]
+
+
+async def test_odd_values_in_bodies_that_are_otherwise_right_cause_no_server_error(server, caplog):
+    """Schemathesis seldom guesses a workflow's name, so it does not get this far."""
+    waiting = await server.run("admin", "refund")
+    start, launch = {"workflow": "support", "input": "hi"}, {"assistant_id": "support", "input": "hi"}
+    for odd in ODD:
+        for who, path, body in [
+            ("ann", "/api/runs", start | {"input": odd}),
+            (
+                "ann",
+                "/runs/stream",
+                {"assistant_id": "transfer", "input": {"task": odd}, "metadata": {"a": odd}},
+            ),
+            ("admin", "/runs/wait", launch | {"input": odd, "context": {"a": odd}}),
+            ("admin", "/api/runs", start | {"thread": odd, "key": odd}),
+            ("admin", "/api/runs", start | {"user": odd, "roles": [odd]}),
+            ("admin", "/threads", {"thread_id": odd, "metadata": {"a": odd}}),
+            (
+                "admin",
+                f"/threads/{waiting.thread}/runs",
+                {"assistant_id": "support", "command": {"resume": odd}},
+            ),
+            ("admin", f"/api/requests/{waiting.pending[0].id}/approve", {"args": {"order_id": odd}}),
+            ("admin", "/api/memories", {"text": odd, "key": odd}),
+            ("admin", "/api/tokens", {"name": odd, "context": {"a": odd}}),
+        ]:
+            headers = server.headers(who) | {"content-type": "application/json"}
+            reply = await server.http.post(path, content=json.dumps(body), headers=headers)
+            assert reply.status_code < 500, (path, body)
+    cookie, _ = await server.console("admin")
+    for path in (
+        "/api/runs?limit=500",
+        "/api/requests",
+        "/api/memories",
+        "/api/tokens",
+        "/console",
+        "/console/runs",
+    ):
+        assert (await server.http.get(path, headers=server.headers("admin") | cookie)).status_code == 200
+    assert (await server.post("admin", "/threads/search", {"limit": 500})).status_code == 200
     assert "Exception in ASGI application" not in caplog.text

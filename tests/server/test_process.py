@@ -36,7 +36,7 @@ async def test_runs_and_their_clients_outlive_a_stop_and_a_kill(tmp_path):
         streaming = asyncio.create_task(last_of_stream())
         waiting = asyncio.create_task(client.runs.wait(None, "support", input="hold go"))
         await until(lambda: is_held(2))
-        # The clients' own retries would run out on a slow machine, so the loop is held until a server is back.
+        # This holds the loop until a server is back, or a slow machine would use up the clients' retries.
         first.send_signal(signal.SIGTERM)
         assert first.wait(30) == 0
     log = (tmp_path / "server.log").read_text()

@@ -4,12 +4,18 @@ import asyncio
 
 import httpx
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.pregel.remote import RemoteException, RemoteGraph
 from langgraph.types import Command
 from langgraph_sdk import get_client
 
+from tests.server import shop
 from tests.server.shop import effects
-from tests.server.support import ADMIN, process
+from tests.server.support import ADMIN, process, serving
+from waypost import Workflow
+from waypost.testing import ScriptedModel
 
 APPROVE = {"decisions": [{"type": "approve"}]}
 
@@ -164,6 +170,31 @@ async def test_a_workflows_state_and_interrupt_come_through(server):
     )
     last = {part.event: part.data async for part in stream}
     assert last["values"] == last["updates"]["transfer"] == {"task": "pay", "reply": "no"}
+
+
+async def test_a_prebuilt_agent_pauses_and_a_remote_graph_nests(db):
+    def refund(order_id: str, amount: float) -> str:
+        """Pay back."""
+        return f"Paid {amount:g}"
+
+    gate = HumanInTheLoopMiddleware({"refund": {"allowed_decisions": ["edit", "reject"]}})
+    prebuilt = create_agent(
+        ScriptedModel([shop.REFUND, "Sorted."], by_turn=True), [refund], middleware=[gate]
+    )
+    async with serving(db, [Workflow("prebuilt", prebuilt), shop.support]) as server:
+        client, thread, (pause,) = await paused(server, "refund", assistant="prebuilt")
+        assert pause["value"]["review_configs"][0]["allowed_decisions"] == ["edit", "reject"]
+        assert [each["type"] for each in (await client.threads.get(thread))["values"]["messages"]] == [
+            "human",
+            "ai",
+        ]
+        assert (await resume(server, thread, APPROVE, assistant="prebuilt")).status_code == 422
+        done = await resume(server, thread, edit(order_id="1", amount=5), assistant="prebuilt")
+        assert "Paid 5" in done.json()["messages"][-2]["content"]
+
+        remote = RemoteGraph("support", client=server.sdk("ann"))
+        parent = StateGraph(MessagesState).add_node("remote", remote).add_edge(START, "remote").compile()
+        assert (await parent.ainvoke(says("hello")))["messages"][-1].text == "You said: hello"
 
 
 async def test_threads_belong_to_their_user(server):

@@ -101,9 +101,8 @@ def list_tokens(db: Db = None, as_json: Json = False) -> None:
     print(f"{'ID':<14}{'ROLE':<10}{'EXPIRES':<12}NAME")
     for token in found:
         expires = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "never"
-        print(
-            f"{token.id:<14}{token.role:<10}{expires:<12}{token.name if token.name.isprintable() else repr(token.name)}"
-        )
+        name = token.name if token.name.isprintable() else repr(token.name)
+        print(f"{token.id:<14}{token.role:<10}{expires:<12}{name}")
 
 
 def revoke_token(

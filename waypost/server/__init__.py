@@ -11,7 +11,7 @@ __all__ = ["create_app"]
 
 
 def create_app(runner: "AsyncRunner", *, token: str | None = None, worker: bool = True) -> "FastAPI":
-    """The API and the console as an ASGI app. Its lifespan drives the runner's runs, and closes it at the end.
+    """The API and the console as an ASGI app. Its lifespan drives the runner's runs, and then closes it.
 
     token: an admin token besides the stored ones. By default it is the setting `token`.
     worker: with False, it only takes runs in, and leaves them to workers on Redis.

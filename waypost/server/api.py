@@ -233,8 +233,8 @@ async def delete_memory(memory_id: str, service: Served, caller: Who, user: User
 
 @router.post("/memories/forget", tags=["memory"])
 async def forget_memories(service: Served, caller: Who, user: User = None) -> shapes.Count:
-    """Delete all of a user's memories. An admin's call also rewrites the database's files to clear them out."""
-    # That rewrite holds up every run, so it is not for each user to set off at will.
+    """Delete all of a user's memories. An admin's call also clears them out of the database's files."""
+    # Clearing the files holds up every run, so it is not for each user to set off at will.
     deleted = await service.runner.memory.forget(caller.acting_for(user), scrub=caller.is_admin)
     return shapes.Count(deleted=deleted)
 

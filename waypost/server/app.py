@@ -9,6 +9,7 @@ from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import APIKeyHeader, HTTPBearer
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -48,6 +49,15 @@ def build(runner: AsyncRunner, token: str | None, worker: bool) -> FastAPI:
     )
     app.state.service = service
     app.add_middleware(Guard, service=service, refuse=_refuse)
+    if origins := service.settings.cors_origins:
+        # Without credentials, so no other site's page can read the console with its cookie.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Location", "Content-Location", "Retry-After"],
+        )
     # These only describe, for OpenAPI, what the guard does.
     schemes = [
         Depends(APIKeyHeader(name="x-api-key", auto_error=False)),

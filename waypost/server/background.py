@@ -22,7 +22,7 @@ RETRY_AFTER_SECONDS = 5
 
 
 class Background:
-    """Without Redis it has its own scheduler. With Redis it is one of the workers, unless `worker` is False."""
+    """Without Redis it has its own scheduler. With Redis it is a worker, unless `worker` is False."""
 
     def __init__(self, runner: AsyncRunner, worker: bool) -> None:
         self.stopping = asyncio.Event()
@@ -102,7 +102,7 @@ class Background:
 
     @asynccontextmanager
     async def admitting(self, user: str | None) -> AsyncIterator[None]:
-        """Hold a place for a new run, or raise `Throttled`. With a `user`, their share of the queue counts too."""
+        """Hold a place for a new run, or raise `Throttled`. A `user` is also held to their share."""
         read, share = self._runner.services.store.db.read, self._settings.queue_per_user
         if user is not None and await read(lambda tx: listings.count_queued(tx, user, share)) >= share:
             raise Throttled(f"You have {share:,} runs in the queue. Wait for some.", RETRY_AFTER_SECONDS)

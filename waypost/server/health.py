@@ -13,8 +13,6 @@ from waypost.storage import listings
 
 router = APIRouter(tags=["operations"])
 
-CHECK_SECONDS = 3.0
-
 
 @router.get("/health/live", openapi_extra={"security": []})
 async def live() -> dict[str, str]:
@@ -24,26 +22,19 @@ async def live() -> dict[str, str]:
 
 @router.get("/health/ready", openapi_extra={"security": []}, responses={503: {"description": "Not ready"}})
 async def ready(service: Served) -> JSONResponse:
-    """It can take runs, and what it depends on answers. It needs no token, so it gives no causes."""
+    """It can take runs. Without Redis or Chroma it still can, and is "degraded"."""
     settings = service.runner.settings
-    probes: dict[str, Awaitable[object]] = {
-        "database": service.read(lambda tx: tx.one("SELECT 1 FROM runs LIMIT 1"))
-    }
+    probes = {"database": _answers(service.read(lambda tx: tx.one("SELECT 1 FROM runs LIMIT 1")), 3)}
     if settings.redis:
-        probes["redis"] = _ping_redis(settings.redis)
+        probes["redis"] = _answers(_ping_redis(settings.redis), 1)
     if settings.memory.chroma_url:
-        probes["chroma"] = _ping_chroma(settings.memory)
-    results = await asyncio.gather(
-        *(asyncio.wait_for(probe, CHECK_SECONDS) for probe in probes.values()), return_exceptions=True
-    )
-    checks = {
-        name: not isinstance(result, BaseException) for name, result in zip(probes, results, strict=True)
-    }
+        probes["chroma"] = _answers(_ping_chroma(settings.memory), 1)
+    checks = dict(zip(probes, await asyncio.gather(*probes.values()), strict=True))
     checks["background"] = service.background.is_healthy
-    is_ready = all(checks.values())
-    return JSONResponse(
-        {"status": "ready" if is_ready else "not ready", "checks": checks}, 200 if is_ready else 503
-    )
+    # Failing for a service that all servers share, and can do without, would take every one out of use.
+    is_ready = checks["database"] and checks["background"]
+    status = "not ready" if not is_ready else "ready" if all(checks.values()) else "degraded"
+    return JSONResponse({"status": status, "checks": checks}, 200 if is_ready else 503)
 
 
 @router.get("/metrics", response_class=Response)
@@ -55,6 +46,15 @@ async def metrics(service: Served, caller: Who) -> Response:
     waiting = await service.read(listings.open_by_kind)
     body, content_type = render(service.runner.services.controls.open_breakers(), waiting)
     return Response(body, headers={"Content-Type": content_type})
+
+
+async def _answers(probe: Awaitable[object], seconds: float) -> bool:
+    """Anyone may ask, so the cause is not told."""
+    try:
+        await asyncio.wait_for(probe, seconds)
+    except Exception:
+        return False
+    return True
 
 
 async def _ping_redis(url: str) -> None:

@@ -49,9 +49,8 @@ class Service:
 
     def workflow(self, name: str) -> "Definition":
         if name not in self.runner.workflows:
-            raise NotFound(
-                f"There is no workflow {shorten(name, 60)!r}. Choose from: {', '.join(self.runner.workflows)}."
-            )
+            names = ", ".join(self.runner.workflows)
+            raise NotFound(f"There is no workflow {shorten(name, 60)!r}. Choose from: {names}.")
         return self.runner.workflows[name]
 
     # Runs
@@ -112,7 +111,7 @@ class Service:
         return found
 
     async def control(self, caller: Caller, run_id: str, verb: Control) -> Run:
-        """A user may cancel their run, or try a failed one again. A pause is an admin's to set and to lift."""
+        """A user may cancel their run, or try a failed one again. Only an admin sets or lifts a pause."""
         run = await self.own_run(caller, run_id)
         if verb == "cancel":
             return await self.runner.cancel(run.id, by=caller.name)
@@ -201,7 +200,7 @@ class Service:
         return [found[day] for day in wanted]
 
     async def note(self, caller: Caller, what: str, owners: Mapping[str, str | None]) -> None:
-        """Record that the caller reads these runs, where they are others'. Nothing is shown before that is stored."""
+        """Record that the caller reads those of these runs that are others', before anything is shown."""
         noted = self._for_now().setdefault((caller.name, what), set())
         if new := [run_id for run_id, user in owners.items() if user != caller.name and run_id not in noted]:
             write = partial(reads.note_runs, reader=caller.name, what=what, period=_period(), run_ids=new)
@@ -209,7 +208,7 @@ class Service:
             noted.update(new)
 
     def _for_now(self) -> dict[Any, Any]:
-        """What is remembered for one period: the reads already recorded, and the totals of days that are over."""
+        """What is kept for one period: the reads already recorded, and the totals of days that are over."""
         if self._period != _period():
             self._period, self._kept = _period(), {}
         return self._kept

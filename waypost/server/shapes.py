@@ -124,8 +124,10 @@ class RunSummary(BaseModel):
 
     @classmethod
     def of(cls, run: Run, **more: Any) -> Self:
-        given = {each.name: getattr(run, each.name) for each in fields(run)}
-        return cls(**given | {"pending": [RequestView.of(request) for request in run.pending]} | more)
+        given: dict[str, Any] = {each.name: getattr(run, each.name) for each in fields(run)}
+        given["thread"] = plain(run.thread)  # It may be any string, even one that UTF-8 cannot hold.
+        given["pending"] = [RequestView.of(request) for request in run.pending]
+        return cls(**given | more)
 
 
 class RunView(RunSummary):

@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import json
 import time
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import httpx
 
 from waypost.errors import WaypostError
-from waypost.plain import dumps, loads
+from waypost.plain import dumps, loads, plain
 from waypost.records import ENDED, moment
 from waypost.storage import views
 from waypost.storage.database import Database, Tx
@@ -62,7 +63,8 @@ def _news(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
     """The stop as it was at event `seq`, so that every try sends the same body."""
     run = find_run(tx, run_id)
     events = tx.all(
-        "SELECT type, at, data FROM events WHERE run_id = :id AND seq <= :seq AND type IN :types ORDER BY seq",
+        "SELECT type, at, data FROM events WHERE run_id = :id AND seq <= :seq AND type IN :types "
+        "ORDER BY seq",
         id=run_id,
         seq=seq,
         types=("request", "decision", "waiting", *ENDED),
@@ -79,7 +81,7 @@ def _news(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
         "run_id": run_id,
         "workflow": run["workflow"],
         "user": run["user_id"] or None,
-        "thread": loads(run["thread"]),
+        "thread": plain(json.loads(run["thread"])),
         "requests": [
             {"id": request.id, "kind": request.kind, "tool": request.tool}
             for request in views.requests_of(tx, run_id)

@@ -42,7 +42,9 @@ class ServerSettings(Section):
     admin_rate: _Rate = "60000/minute"
     session_hours: PositiveFloat = 12.0
     user_interrupts: tuple[str, ...] = ()
-    """The workflows whose own `interrupt()` calls are all questions for the run's user, and never approvals."""
+    """The workflows whose `interrupt()` calls are all questions for the run's user, and never approvals."""
+    cors_origins: tuple[str, ...] = ()
+    """The web origins whose pages may call the API with a token, such as a chat client's."""
 
     webhook_url: str | None = Field(default=None, pattern=r"^https?://\S+$", repr=False)
     webhook_secret: SecretStr | None = None

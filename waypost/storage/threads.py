@@ -10,7 +10,10 @@ from waypost.storage import blobs
 from waypost.storage.database import Row, Tx
 from waypost.storage.views import thread_column
 
-_LATEST = "NOT EXISTS (SELECT 1 FROM runs AS later WHERE later.thread_id = runs.thread_id AND later.position > runs.position)"
+_LATEST = (
+    "NOT EXISTS (SELECT 1 FROM runs AS later "
+    "WHERE later.thread_id = runs.thread_id AND later.position > runs.position)"
+)
 _HEADS = (
     "SELECT runs.thread, threads.metadata, COALESCE(threads.created_at, (SELECT MIN(created_at) FROM runs AS "
     "earlier WHERE earlier.thread_id = runs.thread_id)) AS created_at, runs.updated_at, runs.id AS run_id, "

@@ -20,7 +20,7 @@ _LIVE = "(expires_at IS NULL OR expires_at > :now)"
 
 @dataclass(frozen=True)
 class Token:
-    """Who a token stands for. `role` is what it may do on the server; `roles` and `context` go to its runs."""
+    """Who a token stands for. `role` is what it may do here; `roles` and `context` go to its runs."""
 
     id: str
     name: str

@@ -59,9 +59,8 @@ async def launch(client: Client, name: str, body: NewRun, *, may_create: bool) -
         return await _resume(client, run_id, body)
     if body.input is None:
         return await _go_on(client, run_id)
-    if (named := body.named_checkpoint) and not (
-        run_id and await service.read(lambda tx: is_current(tx, run_id, named, ("message",)))
-    ):
+    named = body.named_checkpoint
+    if named and not await service.read(lambda tx: is_current(tx, run_id, named, ("message",))):
         raise Unsupported(
             "Waypost goes on only from a thread's latest checkpoint. To branch, use `waypost fork`."
         )
@@ -77,16 +76,16 @@ async def launch(client: Client, name: str, body: NewRun, *, may_create: bool) -
     return run, 0
 
 
-def is_current(tx: Tx, run_id: str, checkpoint_id: str, types: tuple[str, ...]) -> bool:
+def is_current(tx: Tx, run_id: str | None, checkpoint_id: str, types: tuple[str, ...]) -> bool:
     """Whether the checkpoint is this run's, with no event of these types since."""
     of_run, _, seq = checkpoint_id.partition("-")
     if of_run != run_id or not (seq.isascii() and seq.isdigit() and len(seq) < 12):
         return False
-    return bool(threads.last_event(tx, run_id, types) <= int(seq) <= find_run(tx, run_id)["events"])
+    return bool(threads.last_event(tx, of_run, types) <= int(seq) <= find_run(tx, of_run)["events"])
 
 
 async def _go_on(client: Client, run_id: str | None) -> tuple[Run, int]:
-    """No input goes on after a failure or a pause. It passes no gate, as it would a breakpoint in LangGraph."""
+    """No input goes on after a failure or a pause. Unlike in LangGraph, it passes no breakpoint."""
     row = await client.service.read(lambda tx: find_run(tx, run_id)) if run_id else None
     if row is None or row["status"] not in ("failed", "paused"):
         raise InvalidInput("The run has no input. Send one, or a command with a resume.")

@@ -84,7 +84,7 @@ def allowed_decisions(request: Request) -> list[str]:
 
 
 def match(pauses: list[Pause], resume: Any, *, is_pinned: bool) -> list[tuple[Pause, Any]]:
-    """The pauses that a resume is for. `is_pinned` says that one without ids cannot be meant for an earlier pause."""
+    """The pauses that a resume is for. If `is_pinned`, one without ids cannot be for an earlier pause."""
     by_id, resume = {pause.id: pause for pause in pauses}, plain(resume)
     if not pauses:
         raise Conflict("Nothing on this thread waits for a resume. It may have been decided already.")

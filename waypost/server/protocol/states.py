@@ -99,7 +99,7 @@ def checkpoint(thread: str, checkpoint_id: str | None) -> dict[str, Any]:
 
 
 def as_thread_state(thread: str, state: State | None, parent: State | None = None) -> dict[str, Any]:
-    run, interrupts = state and state.run, state.interrupts if state else []
+    run, interrupts = (state.run, state.interrupts) if state else (None, [])
     is_over = run is None or run.status in ("completed", "cancelled")
     upcoming = [] if run is None or is_over else [run.phase or "__start__"]
     return {

@@ -43,8 +43,9 @@ class Translation:
         self._service = service
         self._run = run
         self._modes = {"error", *("messages" if mode == "messages-tuple" else mode for mode in modes)}
-        self._is_own_graph = isinstance(service.runner.workflows.get(run.workflow), Workflow)
+        self._is_own_graph = isinstance(service.runner.workflows.get(run.workflow), Workflow | None)
         self._messages: list[dict[str, Any]] = []
+        self._said: set[str] = set()
         self._streamed: dict[str, str] = {}
         self._values: Any = None
 
@@ -92,8 +93,10 @@ class Translation:
 
     async def _of_message(self, event: Event) -> list[Frame]:
         id, role = event.data["id"], event.data["role"]
-        if not any(message["id"] == id for message in self._messages):
+        # A message that was masked or edited comes again under its id.
+        if id in self._said or not any(message["id"] == id for message in self._messages):
             self._messages = plain((await self._service.runner.get(event.run_id)).messages)
+        self._said.add(id)
         end = 1 + [message["id"] for message in self._messages].index(id)
         message, node = self._messages[end - 1], "plan" if role == "ai" else "observe"
         self._values = {"messages": self._messages[:end]}
@@ -169,6 +172,6 @@ class Waiting(StreamingResponse):
         raise ConnectionAbortedError
 
     async def stream_response(self, send: Send) -> None:
-        """When the server stops, the reply is left unfinished: a finished one would be taken for the result."""
+        """When the server stops, the reply is left unfinished, or it would be taken for the result."""
         with suppress(ConnectionAbortedError):
             await super().stream_response(send)
