@@ -83,9 +83,7 @@ async def gated_run(side: str, folder: Path) -> Any:
 
 
 async def approve_with_another(side: str, folder: Path, request: Any, barrier: Any) -> None:
-    async with opened(
-        side, folder / "gate.db", Model(turns=1, gate=True), lambda n: _log(folder, n)
-    ) as system:
+    async with opened(side, folder / "gate.db", Model(turns=1, gate=True), lambda n: _log(folder, n)) as system:
         barrier.wait(60)
         await system.approve(request)
 

@@ -28,9 +28,7 @@ LENGTHS = {10: 21, 100: 5, 1000: 1}
 """Turns, and how many runs the median is taken over."""
 fresh = multiprocessing.get_context("spawn")
 forked = multiprocessing.get_context("forkserver")
-forked.set_forkserver_preload(
-    ["benchmarks.measures", "alembic.command", "alembic.op", "sqlalchemy.dialects.sqlite"]
-)
+forked.set_forkserver_preload(["benchmarks.measures", "alembic.command", "alembic.op", "sqlalchemy.dialects.sqlite"])
 table = Table("Measure", "Waypost", "Baseline", "DeltaChannel", "Ratio", "Target", "Met", box=box.MARKDOWN)
 
 
@@ -58,14 +56,10 @@ def measure(name: str, side: str, *args: Any) -> Any:
         return start(fresh, name, side, folder, *args)()
 
 
-def row(
-    name: str, values: list[float], ratio: float | None = None, target: str = "", met: bool | None = None
-) -> None:
+def row(name: str, values: list[float], ratio: float | None = None, target: str = "", met: bool | None = None) -> None:
     cells = [f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}" for value in values]
     cells += [""] * (3 - len(cells))
-    table.add_row(
-        name, *cells, f"{ratio:,.2f}" if ratio else "", target, {None: "", True: "yes", False: "NO"}[met]
-    )
+    table.add_row(name, *cells, f"{ratio:,.2f}" if ratio else "", target, {None: "", True: "yes", False: "NO"}[met])
     print(name, *cells, file=sys.stderr)
 
 
@@ -88,9 +82,7 @@ def cost() -> None:
         for turns, times in ((100, 20), (1000, 200)):
             less(f"Disk, {turns:,} turns (MB)", [each["disk"] for each in found[turns]], times)
         resumed = [median(_resume_copy(side, root / f"{side}1000") for _ in range(3)) for side in SIDES]
-    row(
-        "Resume 1,000 turns (ms)", resumed, resumed[0] / resumed[1], "≤ 2 times", resumed[0] <= 2 * resumed[1]
-    )
+    row("Resume 1,000 turns (ms)", resumed, resumed[0] / resumed[1], "≤ 2 times", resumed[0] <= 2 * resumed[1])
     chart(found)
 
 
@@ -158,9 +150,7 @@ def faults() -> None:
         for _ in range(20):
             with scratch() as folder:
                 request, barrier = start(forked, "gated_run", side, folder)(), forked.Barrier(2)
-                for join in [
-                    start(forked, "approve_with_another", side, folder, request, barrier) for _ in range(2)
-                ]:
+                for join in [start(forked, "approve_with_another", side, folder, request, barrier) for _ in range(2)]:
                     join()
                 counts[2] += _repeats(folder)
         for found, count in zip((repeated, asked, doubled), counts, strict=True):
@@ -205,9 +195,7 @@ def chart(found: dict[int, list[dict[str, float]]]) -> None:
         strict=True,
     ):
         for index, (name, colour) in enumerate(names.items()):
-            axes.plot(
-                list(found), [found[turns][index][key] for turns in found], "o-", color=colour, label=name
-            )
+            axes.plot(list(found), [found[turns][index][key] for turns in found], "o-", color=colour, label=name)
         axes.set(
             title=title,
             xscale="log",
@@ -217,9 +205,7 @@ def chart(found: dict[int, list[dict[str, float]]]) -> None:
         axes.set_xticks(list(found), [f"{turns:,}" for turns in found])
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
-    figure.savefig(
-        Path(__file__).parents[1] / "docs/benchmarks.svg", metadata={"Date": None, "Creator": None}
-    )
+    figure.savefig(Path(__file__).parents[1] / "docs/benchmarks.svg", metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:

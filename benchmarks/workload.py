@@ -116,14 +116,10 @@ class _DeltaState(AgentState):
 class LangChainSide:
     """`create_agent` on `AsyncSqliteSaver` with `durability="sync"`; if `delta`, with a `DeltaChannel`."""
 
-    def __init__(
-        self, saver: AsyncSqliteSaver, model: Model, effect: Callable[[int], object], delta: bool
-    ) -> None:
+    def __init__(self, saver: AsyncSqliteSaver, model: Model, effect: Callable[[int], object], delta: bool) -> None:
         tools = _tools(effect, lambda: interrupt("Pay?"))
         self.saver = saver
-        self.graph = create_agent(
-            model, tools, checkpointer=saver, state_schema=_DeltaState if delta else None
-        )
+        self.graph = create_agent(model, tools, checkpointer=saver, state_schema=_DeltaState if delta else None)
 
     async def _invoke(self, input: Any, thread: str) -> bool:
         config: Any = {"configurable": {"thread_id": thread}, "recursion_limit": 10**6}
@@ -141,9 +137,7 @@ class LangChainSide:
 
 
 @asynccontextmanager
-async def opened(
-    side: str, path: Path, model: Model, effect: Callable[[int], object] = id
-) -> AsyncIterator[Any]:
+async def opened(side: str, path: Path, model: Model, effect: Callable[[int], object] = id) -> AsyncIterator[Any]:
     if side == "waypost":
         ours = WaypostSide(path, model, effect)
         async with ours.runner:

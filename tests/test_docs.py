@@ -45,11 +45,10 @@ def test_the_example_settings_are_valid_and_show_the_true_defaults():
     shown = [re.sub(r"^# (?=\w+ = |\[)", "", line) for line in lines]
     assert Settings.model_validate(tomllib.loads("\n".join(shown))).mcp.keys() == {"files"}
     defaults = [
-        line
-        for line in shown[: shown.index(next(x for x in shown if x.startswith("[mcp")))]
-        if "Example" not in line
+        line for line in shown[: shown.index(next(x for x in shown if x.startswith("[mcp")))] if "Example" not in line
     ]
-    assert Settings.model_validate(tomllib.loads("\n".join(defaults))) == Settings(db=".waypost/waypost.db")
+    from_file = Settings.model_validate(tomllib.loads("\n".join(defaults)))
+    assert from_file.model_dump() == Settings(db=".waypost/waypost.db").model_dump()
 
 
 def test_the_example_versions_are_valid():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "MCP",
+    "Abandoned",
     "Agent",
     "AlreadyDecided",
     "AsyncRunner",
@@ -51,6 +52,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from waypost.errors import (
+        Abandoned,
         AlreadyDecided,
         Busy,
         Expired,
@@ -83,7 +85,8 @@ if TYPE_CHECKING:
     from waypost.tools.mcp import MCP
 else:
     _HOMES = {
-        "errors": "AlreadyDecided Busy Expired Forbidden Incompatible InvalidInput ModelFailed NotCompleted NotFound Rejected StorageError ToolError WaitTimeout WaypostError",
+        "errors": "Abandoned AlreadyDecided Busy Expired Forbidden Incompatible InvalidInput ModelFailed "
+        "NotCompleted NotFound Rejected StorageError ToolError WaitTimeout WaypostError",
         "records": "Event Limits ModelCall Request Run Step ToolCall Usage",
         "graphs.agent": "Agent",
         "graphs.calling": "acall_model call_model",

@@ -65,6 +65,10 @@ class Rejected(ToolError):
     """Raised in a workflow's own node when a person rejected its call, or the request expired."""
 
 
+class Abandoned(WaypostError):
+    """Raised in a workflow's own node when a person abandoned its call, which may have happened."""
+
+
 def describe(error: BaseException) -> str:
     """One line about any error. Waypost's own speak for themselves; others need their type."""
     text = " ".join(str(error).split())

@@ -94,9 +94,7 @@ class ScriptedModel(BaseChatModel):
     def assert_done(self) -> None:
         for name, lines in self._scripts.items():
             if not callable(lines) and (used := self._used.get(name, 0)) < len(lines):
-                raise ScriptError(
-                    f"{len(lines) - used} of the script's lines were not used, from {lines[used]!r}."
-                )
+                raise ScriptError(f"{len(lines) - used} of the script's lines were not used, from {lines[used]!r}.")
 
     def __enter__(self) -> Self:
         return self
@@ -162,9 +160,7 @@ class ScriptedModel(BaseChatModel):
         if isinstance(reply, str | BaseModel):
             return AIMessage(reply if isinstance(reply, str) else reply.model_dump_json())
         calls = [reply] if isinstance(reply, dict) else reply
-        return AIMessage(
-            "", tool_calls=[each | {"id": each.get("id") or f"call_{uuid4().hex[:20]}"} for each in calls]
-        )
+        return AIMessage("", tool_calls=[each | {"id": each.get("id") or f"call_{uuid4().hex[:20]}"} for each in calls])
 
     def _line(self, name: str, messages: list[BaseMessage]) -> Any:
         lines = self._scripts.get(name)

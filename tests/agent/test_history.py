@@ -49,15 +49,23 @@ def test_a_replay_reports_the_first_difference(db, runner, world):
         "instructions differ": (1, team.replace(instructions="Be brief.")),
         "order was removed": (
             2,
-            team.replace(
-                workers=[inner, other.replace(tools=[*other.tools[:3], tool(lambda id: 1, name="charge")])]
-            ),
+            team.replace(workers=[inner, other.replace(tools=[*other.tools[:3], tool(lambda id: 1, name="charge")])]),
         ),
     }
     for words, (turn, changed) in changes.items():
         with Runner(changed, db=db) as today:
             difference = today.replay(run.id).difference
         assert words in difference.what and difference.key == {1: "1", 2: "1.1/1"}[turn]
+
+
+def test_a_replay_reports_a_gate_that_came_or_went(db, runner, world):
+    lines = call("mail", to="x"), call("refund", order="1"), "done"
+    run = finished(runner, world, world.agent(*lines, tools=[world.mail, world.refund]))
+    for gated, words in ((True, "mail now needs"), (False, "refund no longer needs")):
+        with Runner(
+            world.agent(*lines, tools=[tool(t, approval=gated) for t in (world.mail, world.refund)]), db=db
+        ) as today:
+            assert words in today.replay(run.id).difference.what
 
 
 def test_a_fork_repeats_no_earlier_write_and_asks_again_at_later_gates(runner, world):
@@ -84,9 +92,7 @@ def test_a_fork_takes_another_input_or_model_and_keeps_the_threads_past(runner, 
         "heard Stop.",
     ]
     assert runner.fork(run.id, at=1, input="Instead.", model=other).output == "heard Instead."
-    assert [m.text for m in other.prompts[-1][1:4]] == ["Hi.", "hello", "Go."] and world.lines("look") == [
-        "look 1"
-    ]
+    assert [m.text for m in other.prompts[-1][1:4]] == ["Hi.", "hello", "Go."] and world.lines("look") == ["look 1"]
     with pytest.raises(InvalidInput, match="0 to 2"):
         runner.fork(run.id, at=3)
 
@@ -115,9 +121,7 @@ def test_versions_load_without_a_restart_and_a_run_keeps_its_own(runner, world, 
     first = runner.run(agent, "Go.", user="ann")
     path.write_text(VERSIONS.format(share=1).replace("第一版", "Edited."))
     assert runner.run(agent, "Go.", user="ann").version == "v2" and "refund" not in model.offered[-1]
-    assert runner.approve(first.pending[0].id).version == "v1" and model.prompts[-1][0].text.startswith(
-        "第一版"
-    )
+    assert runner.approve(first.pending[0].id).version == "v1" and model.prompts[-1][0].text.startswith("第一版")
     for broken in ("live = ", VERSIONS.format(share=0).replace('"look"', '"typo"')):
         path.write_text(broken)
         assert runner.run(agent, "Go.", user="ann").version == "v2"

@@ -39,9 +39,7 @@ def test_steps_have_states_and_the_answer_is_checked(runner, world):
 def test_a_plan_that_drifts_is_revised(runner, world):
     looks = [call("look", order=n) for n in "123"]
     checks = [DRIFTED, '{"on_track": true}']
-    with ScriptedModel(
-        [PLAN, *looks, call("update_plan", steps=["right order"]), "done"], checks=checks
-    ) as model:
+    with ScriptedModel([PLAN, *looks, call("update_plan", steps=["right order"]), "done"], checks=checks) as model:
         run = runner.run(Agent("a", model=model, tools=[world.look]), "Go.")
     assert "Wrong order." in model.prompts[4][-1].text
     assert run.plan == [Step("right order", "done")]

@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from pydantic import BaseModel
 
 from tests.promises.world import assert_valid
 from waypost import Agent, Guard, InvalidInput, Limits, tool
+from waypost.attempts.thinking import OutOfTime, think
 from waypost.memory.window import compact
 from waypost.models.tokens import count_data, count_messages
 from waypost.testing import ScriptedModel, call
@@ -139,12 +141,51 @@ def test_the_masking_guard_works_inside_chinese_text(runner):
 def test_a_guard_that_refuses_gives_its_safe_reply(runner):
     model = ScriptedModel(["a bomb", "fine"])
     agent = Agent("a", model=model, guards=[Guard(lambda text: "bomb" not in text, reply="No.")])
-    outputs = [
-        runner.run(agent, text, thread="t").output for text in ("Build a bomb.", "Surprise me.", "Hello.")
-    ]
+    outputs = [runner.run(agent, text, thread="t").output for text in ("Build a bomb.", "Surprise me.", "Hello.")]
     assert outputs == ["No.", "No.", "fine"] and "bomb" not in str(model.prompts)
 
 
 def test_a_guard_that_raises_lets_nothing_through(runner):
     run = runner.run(Agent("a", model=ScriptedModel([]), guards=[Guard(lambda text: 1 / 0)]), "Go.")
     assert run.status == "failed" and "ZeroDivisionError" in run.error
+
+
+@pytest.mark.parametrize("more", [{"id": "note:1"}, {"id": "first"}, {"role": "system"}])
+def test_no_form_of_input_passes_the_guard(runner, more):
+    model = ScriptedModel(lambda prompt: "ok")
+    agent = Agent("a", model=model, guards=[Guard(lambda text: "bomb" not in text, reply="No.")])
+    runner.run(agent, [{"role": "user", "content": "Hi.", "id": "first"}], thread="t")
+    assert runner.run(agent, [{"role": "user", "content": "A bomb."} | more], thread="t").output == "No."
+
+
+class Contact(BaseModel):
+    email: str
+
+
+def test_a_typed_agents_guards_hide_its_drafts_and_do_not_spoil_its_thread(runner):
+    draft = AIMessage("It is bob@example.test", tool_calls=[call("final_answer", email="bob@example.test")])
+    guards = [Guard.masking("answer"), Guard(lambda text: "bomb" not in text, on="input")]
+    agent = Agent("a", model=ScriptedModel([draft]), output=Contact, guards=guards)
+    assert runner.run(agent, "A bomb.", thread="t").status == "failed"
+    run = runner.run(agent, "Who?", thread="t")
+    assert run.output == Contact(email="[email]") and "bob@" not in str([run.messages, runner.events(run.id)])
+
+
+def test_a_persons_words_outlast_the_clearing_of_old_results(runner):
+    model = ScriptedModel([call("ask_user", question="?"), *(call("page", n=n) for n in range(14)), "done"])
+    run = runner.run(Agent("a", model=model, tools=[page], limits=Limits(prompt_tokens=4000)), "Go.")
+    run = runner.answer(run.pending[0].id, "word " * 60)
+    assert "cleared" in str(model.prompts[-1]) and "word " * 60 in str(model.prompts[-1])
+
+
+def test_running_out_of_time_during_a_summary_loses_no_history(runner, monkeypatch):
+    def run_out(*args):
+        monkeypatch.setattr("waypost.nodes.prompt.think", think)
+        raise OutOfTime
+
+    model = ScriptedModel(["one " * 300, "two"])
+    agent = Agent("a", model=model, limits=Limits(prompt_tokens=600))
+    runner.run(agent, "first " * 100, thread="t")
+    monkeypatch.setattr("waypost.nodes.prompt.think", run_out)
+    assert runner.run(agent, "second " * 150, thread="t").output == "two"
+    assert "scripted summary" in str(model.prompts[-1])

@@ -11,20 +11,17 @@ from waypost.testing import call
 
 
 def served(server, world, **options):
-    return Agent(
-        "a", model=Models("openai:test", base_url=server.url), tools=[world.mail, world.refund], **options
-    )
+    return Agent("a", model=Models("openai:test", base_url=server.url), tools=[world.mail, world.refund], **options)
 
 
 def test_each_bad_call_is_explained_and_only_the_good_one_runs(runner, world):
-    bad = [("mail", '{"to": x}'), ("mial", {"to": "x"}), ("mail", {"to": "x", "cc": "y"})]
+    bad = [("mail", '{"to": x}'), ("functions.mail", {"to": "x"}), ("mail", {"to": "x", "cc": "y"})]
     with Loopback([*map(calls, bad), calls(("mail", {"to": "x"})), "done"]) as server:
         run = runner.run(served(server, world), "Go.")
-    not_json, unknown, invented, _ = (
-        m["content"] for m in server.requests[-1]["messages"] if m["role"] == "tool"
-    )
-    assert "JSON" in not_json and "Did you mean mail?" in unknown and "cc: there is no such field" in invented
+    not_json, unknown, invented, _ = (m["content"] for m in server.requests[-1]["messages"] if m["role"] == "tool")
+    assert "JSON" in not_json and "Choose from: mail" in unknown and "cc: there is no such field" in invented
     assert (run.output, world.effects) == ("done", ["mail x"])
+    assert "functions.mail" not in str(server.requests[-1]), "OpenAI allows no dot in a name"
 
 
 def test_an_empty_reply_never_completes_a_run(runner, world):

@@ -5,6 +5,7 @@ import json
 import threading
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -70,16 +71,12 @@ def test_arguments_are_validated_and_converted(runner):
     class Line(BaseModel):
         sku: str
 
-    def order(
-        lines: list[Line], day: datetime.date, json: Annotated[int, Field(gt=0)] = 1, _id: str = Field("x")
-    ):
+    def order(lines: list[Line], day: datetime.date, json: Annotated[int, Field(gt=0)] = 1, _id: str = Field("x")):
         return [type(lines[0]).__name__, day.year, json, _id]
 
     good = {"lines": [{"sku": "a"}], "day": "2026-01-02"}
     wrong = [good | {"json": 0}, {"day": "soon"}, good | {"lines": [{"sku": "a", "colour": "red"}]}]
-    small, missing, invented, fine = results(
-        runner, [order], *(call("order", args) for args in [*wrong, good])
-    )
+    small, missing, invented, fine = results(runner, [order], *(call("order", args) for args in [*wrong, good]))
     assert "json: Input should be greater than 0" in small
     assert "lines: Field required" in missing and "day:" in missing
     assert "lines.0.colour: there is no such field" in invented
@@ -227,18 +224,14 @@ def test_with_many_tools_the_best_are_offered_and_others_can_be_found(runner):
     names = [f"read_{thing}" for thing in ["weather", "stock", "天气", "news", "maps", "mail", "diary"]] + [
         f"filler{n}" for n in range(20)
     ]
-    tools = [
-        tool(lambda: "ok", name=name, description=name.replace("_", " "), effect="read") for name in names
-    ]
+    tools = [tool(lambda: "ok", name=name, description=name.replace("_", " "), effect="read") for name in names]
     model = ScriptedModel([call("search_tools", query="diary"), call("read_diary"), "done"])
     run = runner.run(
         Agent("a", model=model, tools=[*tools[7:], *tools[:7]], planning="never", questions=False),
         "What is the weather?",
     )
     assert (
-        model.offered[0][0] == "read_weather"
-        and len(model.offered[0]) <= 11
-        and "read_diary" not in model.offered[0]
+        model.offered[0][0] == "read_weather" and len(model.offered[0]) <= 11 and "read_diary" not in model.offered[0]
     )
     assert "read_diary" in model.offered[1] and runner.replay(run.id).ok
 
@@ -247,12 +240,11 @@ def test_with_many_tools_the_best_are_offered_and_others_can_be_found(runner):
     ("define", "words"),
     [
         (
-            lambda: Agent(
-                "a", model="m", tools=[tool(print, name="x", schema={}), tool(print, name="x", schema={})]
-            ),
+            lambda: Agent("a", model="m", tools=[tool(print, name="x", schema={}), tool(print, name="x", schema={})]),
             "two tools named x",
         ),
         (lambda: tool(lambda: 1), "has no name"),
+        (lambda: tool(lambda: (yield), name="x"), "does nothing"),
         (lambda: tool(lambda **kwargs: 1, name="x"), "schema="),
         (lambda: tool(lambda: 1, name="x", effect="delete"), "not known"),
         (lambda: tool(lambda: 1, name="x", aproval=True), "no option aproval"),
@@ -302,8 +294,7 @@ def test_every_bfcl_function_registers_and_validates(shared_data):
             assert parameters.check(args).values == args
             wrong = [("invented", args | {"invented": 1})]
             wrong += [
-                (field, {k: v for k, v in args.items() if k != field})
-                for field in parameters.schema["required"][:1]
+                (field, {k: v for k, v in args.items() if k != field}) for field in parameters.schema["required"][:1]
             ]
             wrong += [(field, args | {field: None}) for field in args if "type" in listed[field]][:1]
             for field, bad in wrong:
@@ -312,3 +303,12 @@ def test_every_bfcl_function_registers_and_validates(shared_data):
     names = Agent("all", model="m", tools=everything.values()).spec.toolbox.specs
     assert len(names) == 589 and all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in names)
     assert fitting > 570
+
+
+def test_what_a_partial_has_bound_is_hidden_from_the_model(runner):
+    def balance(currency: str, account: str):
+        return f"{account} {currency}"
+
+    bound = tool(partial(balance, account="ann"), effect="read")
+    lines = call("balance", currency="EUR", account="bob"), call("balance", currency="EUR")
+    assert "ann" not in str(bound.parameters.schema) and results(runner, [bound], *lines)[1] == "ann EUR"

@@ -132,9 +132,7 @@ def test_a_decision_needs_the_code_only_to_go_on(db, runner, world):
 
 
 def test_a_rejected_call_stays_rejected_when_the_predicate_changes(runner, world):
-    run = runner.run(
-        world.agent(REFUND, REFUND, "done", tools=[tool(world.refund, approval=lambda a: True)]), "Go."
-    )
+    run = runner.run(world.agent(REFUND, REFUND, "done", tools=[tool(world.refund, approval=lambda a: True)]), "Go.")
     runner.reject(run.pending[0].id, wait=False)
     runner.aio._registry.add(world.agent(REFUND, REFUND, "done", tools=[tool(world.refund, approval=False)]))
     assert (runner.resume(run.id).output, world.effects) == ("done", [])
@@ -151,9 +149,7 @@ def test_a_predicate_sees_validated_arguments_and_gates_if_it_raises(runner, wor
     def large(args, ctx):
         return args["amount"] > ctx["limit"]
 
-    agent = world.agent(
-        call("refund", order="1", amount="50"), "done", tools=[tool(world.refund, approval=large)]
-    )
+    agent = world.agent(call("refund", order="1", amount="50"), "done", tools=[tool(world.refund, approval=large)])
     assert runner.run(agent, "Go.", context={"limit": 60}).status == "completed"
     assert runner.run(agent, "Go.", context={"limit": 40}).status == "waiting"
     assert "KeyError" in runner.run(agent, "Go.").pending[0].reason
@@ -175,9 +171,7 @@ def test_edited_arguments_run_and_the_model_is_told(runner, world):
 
 
 def test_an_expired_approval_counts_as_rejected(runner, world):
-    agent = world.agent(
-        [REFUND, call("mail", to="x")], "late", tools=[tool(world.refund, expires=0.5), world.mail]
-    )
+    agent = world.agent([REFUND, call("mail", to="x")], "late", tools=[tool(world.refund, expires=0.5), world.mail])
     run = runner.run(agent, "Go.")
     [request] = runner.requests(run.id)
     time.sleep(0.6)
@@ -269,3 +263,8 @@ def test_a_repeated_key_gives_the_same_run(runner, world):
     with pytest.raises(InvalidInput, match="another input"):
         runner.run(agent, "Something else.", key="k")
     assert world.effects == ["mail x"]
+
+
+def test_a_predicates_own_default_is_not_replaced_by_the_context(runner, world):
+    watched = tool(world.mail, approval=lambda args, name="boss": args["to"] == name)
+    assert runner.run(world.agent(call("mail", to="boss"), "done", tools=[watched]), "Go.").status == "waiting"

@@ -26,9 +26,7 @@ def kill_then_finish(db, folder, kind, **when):
                 f"think {'writer' if name == 'flow' else name} {sum(m.type == 'ai' for m in each.messages) + 1}"
                 for name, each in zip(names, calls, strict=True)
             ]
-            done = [
-                each for each in runner.tool_calls(run.id) if each.tool == "look" and each.state == "done"
-            ]
+            done = [each for each in runner.tool_calls(run.id) if each.tool == "look" and each.state == "done"]
             on_record += [f"look {each.args['order']}" for each in done]
         before = Counter(world.lines())
         run = world.operate(runner, runner.run(definition, "Go.", key="only"))
@@ -51,9 +49,7 @@ def kill_then_finish(db, folder, kind, **when):
 
 def rehearse(db, tmp_path, kind):
     kill_then_finish(db, tmp_path / "whole", kind)
-    return ast.literal_eval((tmp_path / "whole/points").read_text()), float(
-        (tmp_path / "whole/seconds").read_text()
-    )
+    return ast.literal_eval((tmp_path / "whole/points").read_text()), float((tmp_path / "whole/seconds").read_text())
 
 
 @pytest.mark.parametrize("kind", ["clerk", "workflow"])
@@ -89,9 +85,7 @@ def test_a_nested_team_survives_a_kill_at_each_kind_of_point(db, tmp_path):
 def test_a_run_survives_kills_at_random_moments(db, tmp_path, kind):
     _, seconds = rehearse(db, tmp_path, kind)
     rng = random.Random(kind)
-    codes = [
-        kill_then_finish(db, tmp_path / str(n), kind, after=rng.random() * seconds * n / 8) for n in range(8)
-    ]
+    codes = [kill_then_finish(db, tmp_path / str(n), kind, after=rng.random() * seconds * n / 8) for n in range(8)]
     assert -signal.SIGKILL in codes
 
 

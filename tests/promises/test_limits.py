@@ -51,9 +51,7 @@ def test_waiting_for_people_takes_none_of_the_runs_time(runner, world, monkeypat
 
     run = runner.run(world.agent(call("refund", order="1"), "done", limits=Limits(seconds=100)), "Go.")
     real = time.monotonic
-    monkeypatch.setattr(
-        "waypost.storage.journal.time", type("Later", (), {"monotonic": lambda: real() + 1000})
-    )
+    monkeypatch.setattr("waypost.storage.journal.time", type("Later", (), {"monotonic": lambda: real() + 1000}))
     assert runner.approve(run.pending[0].id).output == "done"
 
 
@@ -68,7 +66,7 @@ def test_rejecting_a_stuck_run_fails_it_and_a_resume_asks_again(runner, world):
 
 
 def test_workers_spend_the_runs_allowance_and_share_one_request(runner, world):
-    lead = ScriptedModel([[call("a", task="go"), call("b", task="go")], "done"], by_turn=True)
+    lead = ScriptedModel([[call("a", task="go"), call("b", task="go")], "done"])
     workers = [tireless(world, name=name) for name in "ab"]
     run = runner.run(Team("lead", model=lead, workers=workers, limits=Limits(turns=7)), "Go.")
     [request] = run.pending
@@ -105,9 +103,7 @@ def test_polling_with_changing_results_goes_on(runner):
     ticks = itertools.count()
     poll = tool(lambda: f"{next(ticks)}%", name="poll", effect="read")
     assert (
-        runner.run(
-            Agent("a", model=ScriptedModel([call("poll")] * 12 + ["done"]), tools=[poll]), "Go."
-        ).output
+        runner.run(Agent("a", model=ScriptedModel([call("poll")] * 12 + ["done"]), tools=[poll]), "Go.").output
         == "done"
     )
 

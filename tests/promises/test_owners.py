@@ -123,9 +123,7 @@ def test_the_fence_alone_stops_an_owner_that_has_not_noticed(db, world):
 
     async def main():
         async with AsyncRunner(db=db, lease=600) as runner:
-            run = await runner.start(
-                Agent("clerk", model=ScriptedModel([taken_over]), tools=[world.mail]), "Go."
-            )
+            run = await runner.start(Agent("clerk", model=ScriptedModel([taken_over]), tools=[world.mail]), "Go.")
             await runner.driver.drives[run.id].task
             return await runner.tool_calls(run.id)
 
@@ -215,3 +213,15 @@ async def test_cancel_from_another_runner_cuts_a_hanging_model_short(db):
             await asyncio.sleep(0.02)
         await other.cancel(found[0].id)
         assert (await running).status == "cancelled"
+
+
+async def test_a_caller_that_is_cancelled_leaves_its_run_for_recover(db):
+    model = ScriptedModel(["done"], delay=600)
+    async with AsyncRunner(db=db) as runner:
+        running = asyncio.create_task(runner.run(Agent("a", model=model), "Go."))
+        while not await runner.runs(status="running"):
+            await asyncio.sleep(0.02)
+        running.cancel()
+        await asyncio.wait([running])
+    async with AsyncRunner(Agent("a", model=ScriptedModel(["done"])), db=db) as runner:
+        assert [run.output for run in await runner.recover()] == ["done"]

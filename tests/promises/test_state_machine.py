@@ -21,9 +21,7 @@ from waypost.runs.blocking import block
 from waypost.storage import crashpoints
 from waypost.testing import ScriptedModel, call
 
-POINTS = [
-    f"{side}:{name}" for side in ("before", "after") for name in ("claim", "intent", "outcome", "release")
-]
+POINTS = [f"{side}:{name}" for side in ("before", "after") for name in ("claim", "intent", "outcome", "release")]
 POINTS += ["after:mail", "after:refund", "after:charge"]
 numbers = itertools.count()
 
@@ -59,9 +57,7 @@ def test_no_sequence_repeats_a_write_or_skips_a_gate(db, tmp_path):
 
         @rule(thread=st.sampled_from("ab"), point=st.none() | st.sampled_from(POINTS))
         def start(self, thread, point):
-            create = self.runner.aio._create(
-                "clerk", f"order{len(self.runs)}", {"user": self.user, "thread": thread}
-            )
+            create = self.runner.aio._create("clerk", f"order{len(self.runs)}", {"user": self.user, "thread": thread})
             with suppress(Busy):
                 self.runs.append(block(create))
                 self.go_on(self.runs[-1], point)
@@ -116,9 +112,7 @@ def test_no_sequence_repeats_a_write_or_skips_a_gate(db, tmp_path):
                 self.seen |= {request.id: request for request in run.pending}
                 for each in self.runner.tool_calls(run.id):
                     happened = any(line.split()[:2] == [each.tool, run.title] for line in self.world.effects)
-                    assert {"done": happened, "rejected": not happened, "held": not happened}.get(
-                        each.state, True
-                    )
+                    assert {"done": happened, "rejected": not happened, "held": not happened}.get(each.state, True)
 
     chosen = settings(
         max_examples=10, stateful_step_count=12, deadline=None, derandomize=True, database=None,

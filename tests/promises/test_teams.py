@@ -54,9 +54,7 @@ def test_a_request_is_decided_while_another_worker_runs(db, runner, world):
 def test_a_failing_worker_is_retried_with_its_error_while_another_finishes_its_write(runner, world):
     go = threading.Event()
     model = ScriptedModel([call("charge", order="a"), *[ValueError("boom")] * 3, "a done"])
-    run = runner.start(
-        lead(world, Agent("a", model=model, tools=[world.charge]), blocking(world, "b", go)), "Go."
-    )
+    run = runner.start(lead(world, Agent("a", model=model, tools=[world.charge]), blocking(world, "b", go)), "Go.")
     [request] = until(runner.pending)
     go.set()
     assert runner.wait(run.id).pending == [request]
@@ -75,9 +73,7 @@ def test_a_failing_worker_is_retried_with_its_error_while_another_finishes_its_w
 @pytest.mark.parametrize(("optional", "status"), [((), "failed"), (["a"], "completed")])
 def test_the_run_completes_only_if_every_required_task_does(runner, world, optional, status):
     broken = Agent("a", model=ScriptedModel(lambda prompt: ValueError("boom")))
-    run = runner.run(
-        lead(world, broken, world.agent("b done", name="b"), optional=optional, retries=0), "Go."
-    )
+    run = runner.run(lead(world, broken, world.agent("b done", name="b"), optional=optional, retries=0), "Go.")
     assert runner.reject(run.pending[0].id).status == status
     assert {each.tool: each.state for each in runner.tool_calls(run.id)}["b"] == "done"
 
@@ -97,9 +93,7 @@ def test_a_worker_gets_only_its_brief_and_the_results_it_needs(runner, world):
             "done",
         ]
     )
-    run = runner.run(
-        Team("lead", model=supervisor, workers=[counter, Agent("b", model=writer)]), "The secret goal."
-    )
+    run = runner.run(Team("lead", model=supervisor, workers=[counter, Agent("b", model=writer)]), "The secret goal.")
     [[brief]] = writer.prompts
     assert brief.text.startswith("write") and '{"words":7}' in brief.text and "secret" not in brief.text
     assert [message.text for message in run.messages[2:]] == ['{"words":7}', "written", "done"]
@@ -109,7 +103,11 @@ def test_a_result_is_sent_back_with_its_history_a_bounded_number_of_times(runner
     model = ScriptedModel(["first", "second"])
     redo = [call("a", task=f"mend {n}", redo=True) for n in range(2)]
     run = runner.run(lead(world, Agent("a", model=model), lines=[BOTH[0], *redo, "done"], revisions=1), "Go.")
-    assert [message.text for message in model.prompts[1]] == ["do a", "first", "mend 0"]
+    assert [message.text for message in model.prompts[1]] == [
+        "do a",
+        "first",
+        "do a\n\nYour last result for this task falls short: mend 0",
+    ]
     assert "sent back 1 times already" in run.messages[-2].text
 
 
@@ -184,3 +182,25 @@ def test_a_team_is_checked_when_it_is_defined(world):
         lead(world, world.clerk("a"), world.clerk("a"))
     with pytest.raises(InvalidInput, match="named mail"):
         lead(world, world.clerk("mail"), tools=[world.mail])
+
+
+def test_a_nested_teams_limits_cover_its_own_workers_across_a_restart(db, runner, world):
+    def team():
+        worker = world.agent(call("refund", order="1"), call("look", order="1"), "a done", name="a")
+        inner = Team("b", model=world.model("b", BOTH[0], "b done"), workers=[worker], limits=Limits(turns=3))
+        return lead(world, inner, lines=[BOTH[1], "done"])
+
+    run = runner.run(team(), "Go.")
+    with Runner(team(), db=db) as other:
+        run = other.approve(run.pending[0].id)
+        assert (run.pending[0].worker, run.pending[0].about, run.usage.turns) == ("b", "limit", 4)
+        assert other.approve(run.pending[0].id).output == "done" and other.replay(run.id).ok
+
+
+def test_a_fork_checks_its_own_results(runner, world):
+    worker = Agent("a", model=ScriptedModel(["good", "bad"]))
+    team = lead(world, worker, lines=[BOTH[0], "done"], revisions=0, check=lambda w, t, result: result == "good")
+    assert runner.fork(runner.run(team, "Go.").id, at=1).output == "done"
+    team = lead(world, worker.replace(model=ScriptedModel(["x", "good", "bad"])), lines=[BOTH[0], BOTH[0], "done"],
+                revisions=0, check=lambda w, t, result: result != "bad")  # fmt: skip
+    assert runner.fork(runner.run(team, "Go.").id, at=1).pending[0].about == "task"

@@ -2,12 +2,15 @@
 
 import asyncio
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, Any, TypedDict
 
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.language_models import FakeListChatModel
 from langgraph.channels.delta import DeltaChannel
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -25,9 +28,11 @@ from waypost import (
     Rejected,
     Runner,
     Team,
+    ToolError,
     Workflow,
     acall_model,
     call_model,
+    tool,
 )  # fmt: skip
 from waypost.testing import ScriptedModel, call
 
@@ -39,9 +44,7 @@ class State(TypedDict, total=False):
 
 
 def chain(*nodes, state=State, **options):
-    return Workflow(
-        "flow", StateGraph(state).add_sequence(nodes).add_edge(START, nodes[0].__name__), **options
-    )
+    return Workflow("flow", StateGraph(state).add_sequence(nodes).add_edge(START, nodes[0].__name__), **options)
 
 
 def test_each_interrupt_is_a_question_that_is_answered_once(db, runner):
@@ -105,11 +108,7 @@ def test_parallel_subgraphs_pause_and_call_apart(runner, world):
     run = runner.run(Workflow("flow", graph), {})
     while run.pending:
         request = run.pending[-1]
-        run = (
-            runner.answer(request.id, request.reason)
-            if request.kind == "question"
-            else runner.approve(request.id)
-        )
+        run = runner.answer(request.id, request.reason) if request.kind == "question" else runner.approve(request.id)
     assert sorted(world.effects) == ["refund a 100", "refund b 100"]
     assert len(runner.requests(run.id)) == 4
 
@@ -342,9 +341,7 @@ def test_only_classes_that_the_code_names_are_rebuilt(db, runner):
 
 def test_a_delta_channel_is_whole_after_a_pause(runner):
     class Delta(TypedDict):
-        log: Annotated[
-            list, DeltaChannel(lambda held, writes: [*held, *(x for write in writes for x in write)])
-        ]
+        log: Annotated[list, DeltaChannel(lambda held, writes: [*held, *(x for write in writes for x in write)])]
 
     def step(state):
         return {"log": [interrupt("?") if len(state["log"]) == 3 else len(state["log"])]}
@@ -363,3 +360,87 @@ def test_input_that_the_graph_would_ignore_is_refused(runner):
         runner.run(chain(node), {"tsak": "x"})
     with pytest.raises(InvalidInput, match="cannot be stored"):
         runner.run(chain(node), {"held": object()})
+
+
+def test_each_breakpoint_of_a_subgraph_is_an_approval(runner, world):
+    def one(state):
+        world.log("charge 1")
+
+    def two(state):
+        world.log("charge 2")
+
+    inner = StateGraph(State).add_sequence([one, two]).add_edge(START, "one").compile(interrupt_before=["one", "two"])
+    run = runner.run(Workflow("flow", StateGraph(State).add_node("inner", inner).add_edge(START, "inner")), {})
+    assert (run.status, world.effects) == ("waiting", [])
+    run = runner.approve(run.pending[0].id)
+    assert (run.status, world.effects) == ("waiting", ["charge 1"])
+    assert (runner.approve(run.pending[0].id).status, len(world.effects)) == ("completed", 2)
+
+
+def test_a_sync_node_can_invoke_a_subgraph_that_pauses(runner, world):
+    inner = world.clerk().graph().compile()
+
+    def outer(state):
+        return {"log": [inner.invoke({"messages": ["Go."]})["output"]]}
+
+    assert runner.approve(runner.run(chain(outer), {}).pending[0].id).output == {"log": ["clerk done"]}
+    assert len(world.effects) == 3
+    with pytest.raises(InvalidInput, match="needs a Waypost runner"):
+        inner.invoke({"messages": ["Go."]})
+
+
+def test_a_wide_fan_out_of_sync_nodes_does_not_starve_their_model(runner):
+    model = FakeListChatModel(responses=["ok"])  # It is sync, so it needs a thread as well.
+    graph = StateGraph(State).add_node("part", lambda state: {"log": [call_model(model, state["task"])]})
+    graph.add_conditional_edges(START, lambda state: [Send("part", {"task": str(n)}) for n in range(40)])
+    assert runner.run(Workflow("flow", graph, limits=Limits(seconds=60)), {}).output == {"log": ["ok"] * 40}
+
+
+def test_create_agents_structured_response_keeps_its_class(runner):
+    class Total(BaseModel):
+        amount: int
+
+    model = ScriptedModel([call("Total", amount=1), call("Total", amount=2)])
+    flow = Workflow("flow", create_agent(model, [], response_format=ToolStrategy(Total)))
+    for amount in (1, 2):
+        assert runner.run(flow, "Go.", thread="t").result()["structured_response"] == Total(amount=amount)
+
+
+def test_a_call_that_failed_with_no_effect_is_made_again_by_a_resume(runner):
+    errors = [ToolError("down")]
+
+    @tool(effect="read")
+    def look():
+        if errors:
+            raise errors.pop()
+        return "up"
+
+    def node(state):
+        return {"log": [look()]}
+
+    run = runner.run(chain(node), {})
+    assert (run.status, runner.resume(run.id).output) == ("failed", {"log": ["up"]})
+
+
+def test_a_thread_that_belongs_to_no_run_cannot_pass_the_gate(runner, world):
+    mail = tool(world.mail, approval=True)
+
+    def node(state):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(mail, "x").result()
+
+    run = runner.run(chain(node), {})
+    assert (run.status, world.effects) == ("failed", []) and "belongs to no run" in run.error
+
+
+def test_an_abandoned_call_is_not_taken_for_one_that_did_not_happen(runner, world):
+    card, mail = tool(lambda: 1 / 0, name="card"), world.mail
+
+    def node(state):
+        try:
+            card()
+        except ToolError:
+            mail("the bank")
+
+    run = runner.resolve(runner.run(chain(node), {}).pending[0].id, "abandon")
+    assert (run.status, world.effects) == ("failed", []) and "may have happened" in run.error

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from decimal import Decimal
 
 import pytest
 from langchain_core.tools import ToolException
@@ -151,8 +152,7 @@ def test_a_write_that_already_succeeded_needs_approval_to_run_again(runner, worl
 def test_a_repeatable_write_and_a_new_run_need_no_approval(runner, world):
     mail = call("mail", to="x")
     assert (
-        runner.run(world.agent(mail, mail, "done", tools=[tool(world.mail, repeatable=True)]), "Go.").output
-        == "done"
+        runner.run(world.agent(mail, mail, "done", tools=[tool(world.mail, repeatable=True)]), "Go.").output == "done"
     )
     agent = world.agent(mail, "done", mail, "again")
     assert [runner.run(agent, "Go.", thread="t").output for _ in range(2)] == ["done", "again"]
@@ -160,9 +160,7 @@ def test_a_repeatable_write_and_a_new_run_need_no_approval(runner, world):
 
 def test_a_repeat_is_known_by_what_a_person_edited_it_to(runner, world):
     large = tool(world.refund, approval=lambda args: args["amount"] > 50)
-    agent = world.agent(
-        call("refund", order="1"), call("refund", order="1", amount=10), "done", tools=[large]
-    )
+    agent = world.agent(call("refund", order="1"), call("refund", order="1", amount=10), "done", tools=[large])
     run = runner.approve(runner.run(agent, "Go.").pending[0].id, args={"order": "1", "amount": 10})
     assert (run.status, world.effects) == ("waiting", ["refund 1 10"])
 
@@ -201,3 +199,34 @@ def test_prune_keeps_unsettled_writes_and_live_threads(runner, world):
     assert runner.prune(older_than=0) == 1
     assert old.id not in (left := {run.id for run in runner.runs()}) and unsettled.id in left
     assert runner.approve(waiting.pending[0].id).messages[0].text == "First."
+
+
+def test_a_refused_retry_says_nothing_of_the_attempt_before_it(runner, world):
+    @tool(effect="idempotent")
+    def pay(amount: float):
+        if world.effects:
+            raise ToolError("too many requests")
+        world.log("charge x")
+        raise ConnectionError
+
+    assert runner.run(world.agent(PAY, "done", tools=[pay]), "Go.").pending[0].kind == "unknown_outcome"
+
+
+def test_an_attempt_does_not_see_what_the_last_one_did_to_its_arguments(runner, world):
+    seen = []
+
+    @tool(effect="idempotent", schema={"properties": {"to": {"type": "array"}}})
+    def send(**args):
+        seen.append(args["to"].pop())
+        raise ConnectionError
+
+    run = runner.run(world.agent(call("send", to=["a", "b"]), "done", tools=[send]), "Go.")
+    assert (seen, run.pending[0].args) == (["b"] * 3, {"to": ["a", "b"]})
+
+
+def test_a_repeat_is_known_however_its_amount_is_written(runner, world):
+    def pay(amount: Decimal):
+        world.log("charge x")
+
+    run = runner.run(world.agent(call("pay", amount=10.5), call("pay", amount="10.50"), "done", tools=[pay]), "Go.")
+    assert (run.status, world.effects) == ("waiting", ["charge x"])

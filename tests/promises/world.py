@@ -138,15 +138,11 @@ class World:
 
     def clerk(self, name="clerk"):
         turn = [call("mail", to=name), call("refund", order=name)]
-        return self.agent(
-            call("look", order=name), turn, call("charge", order=name), f"{name} done", name=name
-        )
+        return self.agent(call("look", order=name), turn, call("charge", order=name), f"{name} done", name=name)
 
     def team(self):
         both = [call("a", task="do a"), call("b", task="do b")]
-        inner = Team(
-            "inner", model=self.model("inner", both, "inner done"), workers=[self.clerk("a"), self.clerk("b")]
-        )
+        inner = Team("inner", model=self.model("inner", both, "inner done"), workers=[self.clerk("a"), self.clerk("b")])
         lines = [call("inner", task="do it"), call("c", task="do c")], "clerk done"
         other = self.agent(call("charge", order="c"), "c done", name="c")
         return Team("lead", model=self.model("lead", *lines), workers=[inner, other])

@@ -60,14 +60,10 @@ async def test_a_write_checks_the_fence_in_its_own_transaction(db):
             return FencedCheckpointer(Journal(store, row), Codec(), buffered=False)
 
         old = await take_over()
-        config = await old.aput(
-            old.root, generate_checkpoint(channel_values={"n": 1}), generate_metadata(), {}
-        )
+        config = await old.aput(old.root, generate_checkpoint(channel_values={"n": 1}), generate_metadata(), {})
         new = await take_over()
         with pytest.raises(Busy):
-            await old.aput(
-                config, generate_checkpoint(channel_values={"n": 2}), generate_metadata(step=1), {}
-            )
+            await old.aput(config, generate_checkpoint(channel_values={"n": 2}), generate_metadata(step=1), {})
         with pytest.raises(Busy):
             await old.aput_writes(config, [("n", 3)], "task")
         saved = await new.latest()

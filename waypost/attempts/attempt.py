@@ -13,7 +13,7 @@ import waypost.models.gateway
 import waypost.telemetry.metrics  # noqa: F401
 from waypost.attempts.branches import Branches
 from waypost.attempts.halts import Stopped
-from waypost.attempts.meter import Meter
+from waypost.attempts.meter import Meter, WorkerMeter
 from waypost.attempts.services import Services
 from waypost.plain import loads
 from waypost.records import Limits
@@ -42,6 +42,8 @@ class Attempt:
         self.journal = Journal(services.store, row)
         self.journal.on_pause = lambda: self.stop("paused")
         self.meter = Meter(self.journal, services, limits, row["allowance"])
+        self.worker_meters: dict[str, WorkerMeter] = {}
+        self.stored_meters: dict[str, bytes] = {}
         self.branches = Branches()
         self.controls: set[RunControl] = set()
         self.writes: dict[str, asyncio.Task[Any]] = {}
@@ -74,3 +76,7 @@ class Attempt:
         while not self.stop_as and (left := until - self.loop.time()) > 0:
             await self.branches.change(left)
         self.check()
+
+
+under_way: set[Attempt] = set()
+"""Those of every runner in this process."""

@@ -1,58 +1,92 @@
 """Usage against limits. A person who lets a stuck run go on grants a fresh allowance."""
 
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from waypost.attempts.halts import Failed
 from waypost.attempts.services import Services
 from waypost.plain import dumps, loads
 from waypost.records import Limits, Usage
 from waypost.storage.journal import Journal
 
-
-def limit_met(limits: Limits, used: Usage, turns_under_way: int = 0) -> str | None:
-    """The limit that allows no further turn, in words."""
-    if used.turns + turns_under_way >= limits.turns:
-        return f"{limits.turns:,} turns"
-    if used.seconds >= limits.seconds:
-        return f"{limits.seconds:g} seconds"
-    if used.tokens >= limits.tokens:
-        return f"{limits.tokens:,} tokens"
-    if limits.cost is not None and used.cost >= limits.cost:
-        return f"${limits.cost:g}"
-    return None
+METER = ":meter"
+"""Ends the name of the run value in which a worker's meter is kept."""
 
 
 class Meter:
-    """The limits of the whole run, workers included."""
+    """The limits of the whole run, workers included. `key` starts the keys of its requests."""
 
-    def __init__(self, journal: Journal, services: Services, limits: Limits, allowance: str | None) -> None:
+    key = "limit"
+    name = "The run"
+    worker: str | None = None
+
+    def __init__(self, journal: Journal, services: Services, limits: Limits, stored: str | bytes | None) -> None:
         self.limits = limits
-        grants, start = loads(allowance or "[0, []]")
+        grants, guidance, start, *total = loads(stored or "[0, null, []]")
         self.grants: int = grants
-        self.turns_under_way = 0
-        self._start = Usage(*start)
+        self.guidance: str | None = guidance
+        """What a person said with the last grant, for every agent under this meter."""
+        self._start, self._total = Usage(*start), Usage(*total)
+        self._turns_under_way = 0
         self._journal = journal
         self._money = services.settings.gateway
         self._record = services.record
+        self._charging = threading.Lock()  # A sync node's model is counted from its thread.
+
+    @property
+    def total(self) -> Usage:
+        return self._journal.usage
 
     @property
     def used(self) -> Usage:
-        return self._journal.usage - self._start
+        """Since the last grant."""
+        return self.total - self._start
 
     @property
     def seconds_left(self) -> float:
         return self.limits.seconds - self.used.seconds
 
     def spent(self, *, turns: bool = True) -> str | None:
-        """The limit that has been met, if any. `turns=False` is for a turn that is counted already."""
+        """The limit that allows no further turn, in words. `turns=False` is for a turn that is counted already."""
         if self._record:
-            return self._record.limit_met(self.grants, self._journal.usage.turns) if turns else None
-        return limit_met(self.limits, self.used, self.turns_under_way if turns else -self.limits.turns)
+            return self._record.limit_met(f"{self.key}:{self.grants}", self.total.turns) if turns else None
+        limits, used = self.limits, self.used
+        if turns and used.turns + self._turns_under_way >= limits.turns:
+            return f"{limits.turns:,} turns"
+        if used.seconds >= limits.seconds:
+            return f"{limits.seconds:g} seconds"
+        if used.tokens >= limits.tokens:
+            return f"{limits.tokens:,} tokens"
+        return f"${limits.cost:g}" if limits.cost is not None and used.cost >= limits.cost else None
 
-    def grant(self, seen: int) -> None:
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold a turn while it is under way, so that parallel workers cannot all take the last one."""
+        self._turns_under_way += 1
+        try:
+            yield
+        finally:
+            self._turns_under_way -= 1
+
+    def grant(self, seen: int, guidance: str | None) -> None:
         """Start a fresh allowance. Every worker that waited on the one request calls this; the first counts."""
         if seen == self.grants:
-            self.grants, self._start = seen + 1, self._journal.usage
-            allowance = dumps([self.grants, self._start.values()])
-            self._journal.stage(lambda run: run.set(allowance=allowance))
+            self.grants, self.guidance, self._start = seen + 1, guidance, self.total
+            self._journal.before_commit(self._save)
+
+    def charge(self, usage: Usage) -> None:
+        with self._charging:
+            self._journal.charge(usage)
+        if not usage.cost:
+            return
+        for name, limit, now in (
+            ("run", self.limits.cost, self.used.cost),
+            ("day", self._money.daily_budget, self._journal.spent_today),
+        ):
+            if limit is not None and now - usage.cost < limit * self._money.warn_at <= now:
+                self._journal.emit("budget_warning", budget=name, spent=now, limit=limit)
 
     def over_budget(self) -> bool:
         return self._money.daily_budget is not None and self._journal.spent_today >= self._money.daily_budget
@@ -65,13 +99,27 @@ class Meter:
                 "Resume the run after midnight UTC, or raise gateway.daily_budget."
             )
 
+    def _save(self) -> None:
+        allowance = dumps([self.grants, self.guidance, self._start.values()])
+        self._journal.stage(lambda run: run.set(allowance=allowance))
+
+
+class WorkerMeter(Meter):
+    """The limits of one worker on one task, its own workers included."""
+
+    def begin(self, key: str, name: str, worker: str | None) -> None:
+        self.key, self.name, self.worker = key, name, worker
+        self._began = time.monotonic()
+
+    @property
+    def total(self) -> Usage:
+        return self._total + Usage(seconds=time.monotonic() - self._began)
+
     def charge(self, usage: Usage) -> None:
-        self._journal.charge(usage)
-        if not usage.cost:
-            return
-        for name, limit, now in (
-            ("run", self.limits.cost, self.used.cost),
-            ("day", self._money.daily_budget, self._journal.spent_today),
-        ):
-            if limit is not None and now - usage.cost < limit * self._money.warn_at <= now:
-                self._journal.emit("budget_warning", budget=name, spent=now, limit=limit)
+        with self._charging:
+            self._total += usage
+        self._journal.before_commit(self._save)
+
+    def _save(self) -> None:
+        stored = dumps([self.grants, self.guidance, self._start.values(), *self.total.values()]).encode()
+        self._journal.stage(lambda run: run.put_value(self.key + METER, stored))

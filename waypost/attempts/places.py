@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -18,6 +19,7 @@ from waypost.attempts.halts import Failed
 from waypost.attempts.scope import Scope, current_scope
 from waypost.errors import InvalidInput
 from waypost.records import Usage
+from waypost.storage import ledger
 
 TASK_NS = "langgraph_checkpoint_ns"
 OWN_NODE = "waypost_node"
@@ -35,7 +37,9 @@ class Task:
     calls: Iterator[int] = field(default_factory=itertools.count)
     parked: bool = False
     failures: dict[str, list[str]] = field(default_factory=dict)
-    """Model calls that failed, by key: each one's message and kind."""
+    """Model calls that failed since its last call, by key: each one's message and kind."""
+    refusals: list[str] = field(default_factory=list)
+    """The keys of the tool calls that failed with no effect since then."""
 
 
 class Places(BaseCallbackHandler):
@@ -74,6 +78,7 @@ class Places(BaseCallbackHandler):
 
     def keep_failures(self, task: Task) -> None:
         """The node went on after these, so when it runs again they must fail again, or it would take another path."""
+        task.refusals.clear()
         while task.failures:
             key, failure = task.failures.popitem()
             replace(self._scope, place=key).keep("failed", failure)
@@ -82,7 +87,7 @@ class Places(BaseCallbackHandler):
         """In a user's graph, a turn is a step in which models were called."""
         if task.step not in self._turns:
             self._turns.add(task.step)
-            self._scope.attempt.meter.charge(Usage(turns=1))
+            self._scope.charge(Usage(turns=1))
 
     def is_turn_counted(self, task: Task) -> bool:
         return task.step in self._turns
@@ -109,7 +114,10 @@ class Places(BaseCallbackHandler):
             )
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._ended(run_id, went_on=isinstance(error, GraphInterrupt))
+        task = self._ended(run_id, went_on=isinstance(error, GraphInterrupt))
+        # It ended on these failures, so a retry policy or a resume is meant to try them again.
+        for key in task.refusals if task else ():
+            self._scope.attempt.journal.stage(partial(ledger.reopen, key=key))
 
     def _ended(self, run_id: UUID, *, went_on: bool) -> Task | None:
         task = self._tasks.pop(self._running.pop(run_id, ""), None)
@@ -134,7 +142,7 @@ class Places(BaseCallbackHandler):
         provider, name = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
         model = f"{provider}:{name}"
         usage = usage_of(response, provider, name, attempt.services.settings.gateway)
-        attempt.meter.charge(usage)
+        self._scope.charge(usage)
         if task := self._tasks.get(metadata.get(TASK_NS, "")):
             self.count_turn(task)
         tokens = {
@@ -143,7 +151,7 @@ class Places(BaseCallbackHandler):
             "cost": usage.cost,
         }
         self._scope.emit("model", purpose="direct", model=model, seconds=time.monotonic() - began, **tokens)
-        if attempt.meter.spent() or attempt.meter.over_budget():
+        if self._scope.is_at_limit() or attempt.meter.over_budget():
             self._control.request_drain("limit")
 
 

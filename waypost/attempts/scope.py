@@ -2,14 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from waypost.attempts.attempt import Attempt
 from waypost.attempts.halts import Failed, GivenUp, Parked
+from waypost.attempts.meter import METER, Meter, WorkerMeter
 from waypost.errors import InvalidInput
 from waypost.plain import dumps, loads
-from waypost.records import Request
+from waypost.records import Limits, Request, Usage
 from waypost.storage import requests
 from waypost.storage.requests import Ask
 from waypost.storage.runs import read_value
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from waypost.attempts.places import Places
 
 POLL_SECONDS = 0.25
+GUIDANCE = "A person gives this guidance: "
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Scope:
 
     `worker` is the path of names that people see. `branch` is the place of the enclosing worker.
     `hints` are words for the model's next turn, by id, such as why its task is being tried again.
-    `places` is set inside a user's own graph.
+    `places` is set inside a user's own graph. A quiet scope streams no tokens: its answer is screened first.
     """
 
     attempt: Attempt
@@ -37,6 +39,12 @@ class Scope:
     branch: str = ""
     hints: dict[str, str] = field(default_factory=dict)
     places: "Places | None" = None
+    worker_meters: tuple[Meter, ...] = ()
+    is_quiet: bool = False
+
+    def for_worker(self, name: str, key: str, branch: str) -> "Scope":
+        """The scope of an agent or workflow that the call with this key runs."""
+        return replace(self, place=f"{key}/", worker=self.below(name), branch=branch, hints={}, places=None)
 
     def below(self, name: str) -> str:
         return f"{self.worker}/{name}" if self.worker else name
@@ -89,9 +97,7 @@ class Scope:
                     "reason": request.reason,
                     "args": request.args,
                 }
-                async with span(
-                    True, "chain", f"{request.state}: {request.tool or request.about}", shown
-                ) as made:
+                async with span(True, "chain", f"{request.state}: {request.tool or request.about}", shown) as made:
                     made.output = {"by": request.decided_by, "value": request.value}
 
     async def decision(self, asked: Ask) -> Request:
@@ -110,32 +116,58 @@ class Scope:
                 await attempt.branches.change(POLL_SECONDS)
         await self.trace_decisions()
 
-    async def unstick(self, key: str, about: str, reason: str, args: Any = None) -> str | None:
+    async def unstick(
+        self, key: str, about: str, reason: str, args: Any = None, meter: Meter | None = None
+    ) -> str | None:
         """Ask a person whether to go on. Returns their guidance, if any; a rejection fails the run."""
-        whole_run = key.startswith("limit:")
-        worker = None if whole_run else self.worker
-        request = await self.decision(Ask(key, "stuck", about, reason, worker, args=args))
+        request = await self.decision(Ask(key, "stuck", about, reason, (meter or self).worker, args=args))
         if request.state == "rejected":
             # If the failed run is resumed, it asks afresh.
             self.attempt.journal.stage(lambda run: requests.spend(run, request))
             why = f": {request.value}" if request.value else "."
-            raise (Failed if whole_run else GivenUp)(
-                f"{reason} {request.decided_by or 'A person'} ended it{why}"
-            )
+            kind = Failed if meter is self.attempt.meter else GivenUp
+            raise kind(f"{reason} {request.decided_by or 'A person'} ended it{why}")
         return str(request.value) if request.state == "answered" else None
 
-    async def within_limits(self) -> str | None:
-        """If the run has met a limit, ask whether to go on. All workers share the one request."""
-        meter = self.attempt.meter
-        grants, limit = meter.grants, meter.spent()
-        if limit is None:
-            return None
-        args = {"limit": limit, "turns": self.attempt.journal.usage.turns}
-        guidance = await self.unstick(
-            f"limit:{grants}", "limit", f"The run reached its limit of {limit}.", args
-        )
-        meter.grant(grants)
-        return guidance
+    def limited(self, name: str, limits: Limits) -> "Scope":
+        """This scope under a worker's own limits too."""
+        attempt, key = self.attempt, f"{self.place}{name}:limit"
+        if key not in attempt.worker_meters:
+            meter = WorkerMeter(attempt.journal, attempt.services, limits, attempt.stored_meters.get(key + METER))
+            meter.begin(key, name, self.worker)
+            attempt.worker_meters[key] = meter
+        return replace(self, worker_meters=(*self.worker_meters, attempt.worker_meters[key]))
+
+    @property
+    def meters(self) -> tuple[Meter, ...]:
+        return (self.attempt.meter, *self.worker_meters)
+
+    @property
+    def seconds_left(self) -> float:
+        return min(meter.seconds_left for meter in self.meters)
+
+    def is_at_limit(self, *, turns: bool = True) -> bool:
+        return any(meter.spent(turns=turns) for meter in self.meters)
+
+    def charge(self, usage: Usage) -> None:
+        for meter in self.meters:
+            meter.charge(usage)
+
+    async def within_limits(self) -> None:
+        """For each limit that is met, ask whether to go on. The workers under it share one request."""
+        for meter in self.meters:
+            if limit := meter.spent():
+                grants, args = meter.grants, {"limit": limit, "turns": meter.total.turns}
+                reason = f"{meter.name} reached its limit of {limit}."
+                meter.grant(grants, await self.unstick(f"{meter.key}:{grants}", "limit", reason, args, meter))
+
+    @property
+    def all_hints(self) -> dict[str, str]:
+        return self.hints | {
+            f"{self.attempt.run_id}:{meter.key}:{meter.grants}": GUIDANCE + meter.guidance
+            for meter in self.meters
+            if meter.guidance
+        }
 
 
 current: ContextVar[Scope | None] = ContextVar("waypost_scope", default=None)

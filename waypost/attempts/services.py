@@ -36,7 +36,10 @@ class Record(Protocol):
     def missing(self, key: str, what: str) -> Exception:
         """What to raise when today's code wants something that the record lacks."""
 
-    def limit_met(self, grants: int, turns: int) -> str | None:
+    def compare_gate(self, key: str, tool: str, is_gated: bool) -> None:
+        """Today's code would hold this call for approval, or would not."""
+
+    def limit_met(self, key: str, turns: int) -> str | None:
         """The limit that stopped the recorded run at this point, if one did."""
 
 

@@ -13,7 +13,7 @@ from waypost.attempts.scope import Scope
 from waypost.errors import Incompatible
 from waypost.models.choice import Models
 from waypost.models.contract import Prompt, Reply
-from waypost.plain import digest, loads, plain
+from waypost.plain import digest, plain
 from waypost.records import Event, Usage, moment
 from waypost.storage import blobs, replies
 from waypost.storage.blobs import Shelf
@@ -32,7 +32,6 @@ class Thought:
 
     message: AIMessage
     parsed: Any
-    usage: Usage
     is_recorded: bool
 
 
@@ -61,7 +60,7 @@ class _Caller:
             _publish(self.scope, "token_reset", {})
 
     def charge(self, usage: Usage) -> None:
-        self.scope.attempt.meter.charge(usage)
+        self.scope.charge(usage)
 
 
 async def think(
@@ -78,9 +77,7 @@ async def think(
     journal, services = attempt.journal, attempt.services
     # A user's node can run again at any time, and can change its mind; an agent's cannot.
     from_node = prompt.purpose == "call"
-    thinker = (
-        _Thinker(True) if from_node else attempt.cache.setdefault(scope.place, _Thinker(attempt.has_past))
-    )
+    thinker = _Thinker(True) if from_node else attempt.cache.setdefault(scope.place, _Thinker(attempt.has_past))
     asked = digest([[m.type, plain(m.content)] for m in prompt.messages]) if from_node else ""
     if services.record:
         await services.record.compare(key, prompt)
@@ -94,7 +91,7 @@ async def think(
     attempt.check()
     attempt.meter.check_budget()
     message_id = f"{attempt.run_id}:{key}"
-    followed = stream and await services.live.wants_tokens(attempt.run_id)
+    followed = stream and not scope.is_quiet and await services.live.wants_tokens(attempt.run_id)
     if journal.holds_reply or (followed and journal.is_dirty):
         await journal.flush("reply")
         attempt.check()
@@ -127,7 +124,7 @@ async def think(
         thinker.last_key, thinker.last_prompt = key, refs
     journal.stage(lambda run: replies.record(run, exchange))
     journal.holds_reply = True
-    return Thought(message, reply.parsed, reply.usage, is_recorded=False)
+    return Thought(message, reply.parsed, is_recorded=False)
 
 
 def _setup(shelf: Shelf, prompt: Prompt, reply: Reply) -> str:
@@ -145,7 +142,7 @@ async def _ask(scope: Scope, models: Models, prompt: Prompt, caller: _Caller) ->
         SLOW_SECONDS, lambda: attempt.journal.is_dirty and attempt.services.spawn(attempt.journal.flush())
     )
     try:
-        async with asyncio.timeout(attempt.meter.seconds_left) as limit:
+        async with asyncio.timeout(scope.seconds_left) as limit:
             return await attempt.services.gateway.ask(models, prompt, caller)
     except TimeoutError:
         if limit.expired():
@@ -169,11 +166,9 @@ async def _recorded(scope: Scope, prompt: Prompt, key: str, asked: str) -> Thoug
         )
     message = cast(AIMessage, journal.shelf.load(row["message"], bytes(row["data"])))
     parsed = prompt.output and prompt.output.model_validate_json(row["parsed"])
-    return Thought(message, parsed, Usage(*loads(row["usage"])), is_recorded=True)
+    return Thought(message, parsed, is_recorded=True)
 
 
 def _publish(scope: Scope, type: str, data: dict[str, Any]) -> None:
     run_id = scope.attempt.run_id
-    scope.attempt.services.live.publish(
-        run_id, Event(run_id, 0, moment(time.time()), type, scope.worker, data)
-    )
+    scope.attempt.services.live.publish(run_id, Event(run_id, 0, moment(time.time()), type, scope.worker, data))

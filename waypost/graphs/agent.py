@@ -11,6 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import BaseMessage, HumanMessage
+from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph import END, START, StateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
@@ -37,6 +38,7 @@ from waypost.nodes.state import AgentInput, AgentOutput, AgentState
 from waypost.plain import digest, dumps
 from waypost.records import Limits
 from waypost.tools.definition import Tool, ToolLike
+from waypost.tools.from_nodes import blocking
 from waypost.tools.toolbox import ToolSource
 
 if TYPE_CHECKING:
@@ -123,7 +125,14 @@ class Agent(Definition):
 
     def _add(self, graph: Graph, name: str, node: Callable[..., Any], *args: Any, **more: Any) -> None:
         more.setdefault("input_schema", graph.state_schema)
-        graph.add_node(name, partial(node, self.spec, *args), metadata={OWN_NODE: True}, **more)
+        work = partial(node, self.spec, *args)
+
+        def from_sync_graph(state: Any) -> Any:
+            return blocking(f"The graph of {self.name}", "graph.ainvoke(...)", lambda: work(state))
+
+        graph.add_node(
+            name, RunnableCallable(from_sync_graph, work, name=name, trace=False), metadata={OWN_NODE: True}, **more
+        )
 
     def _crew(self) -> Crew | None:
         return None
@@ -133,11 +142,10 @@ class Agent(Definition):
         return self._compiled
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
+        scope = scope.limited(self.name, self.limits) if scope.place else scope
         saver, _ = await self._open(scope, buffered=True)
         opening = (
-            None
-            if saver.begun
-            else {"messages": await conversation.opening(scope, saver.state, input["messages"])}
+            None if saver.begun else {"messages": await conversation.opening(scope, saver.state, input["messages"])}
         )
         control, graph = RunControl(), self._compiled if scope.attempt.traced else self._lean
         with self._running(scope, saver, control) as config:
@@ -157,13 +165,9 @@ class Agent(Definition):
     def briefed(self, task: str, history: list[BaseMessage]) -> Any:
         return {"messages": [*history, HumanMessage(task, id=digest(task, len(history)))]}
 
-    def check(
-        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
-    ) -> None:
+    def check(self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool) -> None:
         if self.spec.memory and user is None:
-            raise InvalidInput(
-                f"{self.name} has memory=True, so its runs need a user. Pass user= when you start one."
-            )
+            raise InvalidInput(f"{self.name} has memory=True, so its runs need a user. Pass user= when you start one.")
         self.spec.instructions.check(user, context)
         services.gateway.check(self.spec.models, needs_price=needs_price or self.limits.cost is not None)
 

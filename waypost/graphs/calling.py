@@ -21,13 +21,9 @@ Output = TypeVar("Output", bound=BaseModel)
 
 
 @overload
-def acall_model(
-    model: Model, input: Any, *, instructions: str = "", output: None = None
-) -> Awaitable[str]: ...
+def acall_model(model: Model, input: Any, *, instructions: str = "", output: None = None) -> Awaitable[str]: ...
 @overload
-def acall_model(
-    model: Model, input: Any, *, instructions: str = "", output: type[Output]
-) -> Awaitable[Output]: ...
+def acall_model(model: Model, input: Any, *, instructions: str = "", output: type[Output]) -> Awaitable[Output]: ...
 def acall_model(
     model: Model, input: Any, *, instructions: str = "", output: type[BaseModel] | None = None
 ) -> Awaitable[Any]:
@@ -36,7 +32,7 @@ def acall_model(
     If the node runs again, it gets the recorded reply. It raises `ModelFailed` when no model gives a usable one.
     """
     scope, places, task, key = next_call("call_model")
-    attempt, meter = scope.attempt, scope.attempt.meter
+    attempt = scope.attempt
     said = repaired(as_messages(input, "The input of call_model"))
     prompt = Prompt([SystemMessage(instructions), *said] if instructions else said, "call", output=output)
     # The gateway keeps its clients by object, so a name or a chat model gets one `Models` for the attempt.
@@ -45,14 +41,15 @@ def acall_model(
 
     async def ask() -> Any:
         needs_price = (
-            meter.limits.cost is not None or attempt.services.settings.gateway.daily_budget is not None
+            any(meter.limits.cost for meter in scope.meters)
+            or attempt.services.settings.gateway.daily_budget is not None
         )
         if attempt.services.record is None:
             attempt.services.gateway.check(models, needs_price=needs_price)
         if failure := loads(await replace(scope, place=key).read("failed")):
             raise ModelFailed(*failure)
         while True:
-            if not places.is_turn_counted(task) or meter.spent(turns=False):
+            if not places.is_turn_counted(task) or scope.is_at_limit(turns=False):
                 await scope.within_limits()
             try:
                 thought = await think(scope, models, prompt, key, stream=output is None)
@@ -77,5 +74,5 @@ def call_model(model: Model, input: Any, *, instructions: str = "", output: type
 def call_model(model: Model, input: Any, *, instructions: str = "", output: Any = None) -> Any:
     """`acall_model` for a sync node."""
     return blocking(
-        "acall_model(...)", lambda: acall_model(model, input, instructions=instructions, output=output)
+        "call_model", "acall_model(...)", lambda: acall_model(model, input, instructions=instructions, output=output)
     )

@@ -1,6 +1,6 @@
 """Carrying a conversation from one run to the next, however the last one ended."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -22,9 +22,7 @@ def accept(name: str, input: Any, prompt_tokens: int) -> list[BaseMessage]:
     """An agent's input as messages."""
     if isinstance(input, Mapping) and "messages" in input:
         if extra := sorted(map(str, input.keys() - {"messages"})):
-            raise InvalidInput(
-                f"{name} takes messages, and would ignore {extra[0]!r}. Pass other values as context=."
-            )
+            raise InvalidInput(f"{name} takes messages, and would ignore {extra[0]!r}. Pass other values as context=.")
         input = input["messages"]
     messages = history.as_messages(input, f"The input of {name}")
     if not messages or not (messages[-1].text.strip() or isinstance(messages[-1].content, list)):
@@ -40,10 +38,26 @@ def accept(name: str, input: Any, prompt_tokens: int) -> list[BaseMessage]:
 async def opening(scope: Scope, state: Mapping[str, Any], said: list[BaseMessage]) -> list[BaseMessage]:
     """What a new run adds to its thread: results for the calls that the last run left open, then the input."""
     journal = scope.attempt.journal
-    messages = [*await closings(scope, state), *said]
+    messages = [*await closings(scope, state), *_as_new(said, state.get("messages", ()), scope)]
     for message in messages:
         journal.emit("message", scope.worker, journal.shelf.ref(message))
     return messages
+
+
+def _as_new(said: list[BaseMessage], earlier: Sequence[BaseMessage], scope: Scope) -> list[BaseMessage]:
+    """A client may send the history again. Otherwise input cannot replace a message, or pass for Waypost's own."""
+    if scope.place:
+        return said  # A worker's own history, with its notes.
+    known: dict[str | None, Any] = {message.id: message.content for message in earlier}
+    new = []
+    for number, message in enumerate(said, 1):
+        if known.get(message.id) == message.content and number < len(said):
+            continue
+        if message.id in known or history.is_note(message):
+            message = message.model_copy(update={"id": f"{scope.attempt.run_id}:input{number}"})
+        known[message.id] = None
+        new.append(message)
+    return new
 
 
 async def closings(scope: Scope, state: Mapping[str, Any]) -> list[BaseMessage]:
@@ -51,9 +65,7 @@ async def closings(scope: Scope, state: Mapping[str, Any]) -> list[BaseMessage]:
     earlier = state.get("messages")
     calls = history.unanswered(earlier) if isinstance(earlier, list) else []
     progress = state.get("progress")
-    keys = (
-        {call["id"]: call["key"] for call in progress.get("calls", ())} if isinstance(progress, dict) else {}
-    )
+    keys = {call["id"]: call["key"] for call in progress.get("calls", ())} if isinstance(progress, dict) else {}
     closed: list[BaseMessage] = []
     for call in calls:
         text, ok = MAY_HAVE_RUN, False  # Without a key, nothing is known of it.
@@ -70,6 +82,4 @@ def _from_ledger(row: Row | None) -> tuple[str, bool]:
     if row["state"] in ledger.UNSETTLED:
         return MAY_HAVE_RUN, False
     text = wording(Report(state=row["state"], result=ledger.result_of(row), note=None))
-    return window.head(text, _RESULT_TOKENS) + (f"\n\n[{row['note']}]" if row["note"] else ""), row[
-        "state"
-    ] == "done"
+    return window.head(text, _RESULT_TOKENS) + (f"\n\n[{row['note']}]" if row["note"] else ""), row["state"] == "done"

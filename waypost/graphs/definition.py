@@ -39,14 +39,8 @@ class Definition(ABC):
     """Whether its runs add to their user's memory."""
 
     def __init__(self, name: str, description: str, limits: Limits) -> None:
-        if (
-            not (isinstance(name, str) and name.strip() and name.isprintable())
-            or len(name) > MAX_NAME
-            or "/" in name
-        ):
-            raise InvalidInput(
-                f"{name!r} cannot be a name. Give up to {MAX_NAME} printable characters, without '/'."
-            )
+        if not (isinstance(name, str) and name.strip() and name.isprintable()) or len(name) > MAX_NAME or "/" in name:
+            raise InvalidInput(f"{name!r} cannot be a name. Give up to {MAX_NAME} printable characters, without '/'.")
         if not isinstance(limits, Limits):
             raise InvalidInput(f"The limits of {name} must be a Limits, such as Limits(turns=50).")
         self.name = name
@@ -74,9 +68,7 @@ class Definition(ABC):
         """Go on from the last checkpoint, or from `input` if there is none, until the end or a halt."""
 
     @abstractmethod
-    def check(
-        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
-    ) -> None:
+    def check(self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool) -> None:
         """Raise `InvalidInput` for what would surely fail later, such as a missing key."""
 
     @abstractmethod
@@ -88,9 +80,7 @@ class Definition(ABC):
         return self
 
     def with_model(self, model: Any) -> Self:
-        raise InvalidInput(
-            f"{self.name} is a workflow, whose nodes choose their own models. Change them in its code."
-        )
+        raise InvalidInput(f"{self.name} is a workflow, whose nodes choose their own models. Change them in its code.")
 
     @property
     def has_own_nodes(self) -> bool:
@@ -126,7 +116,7 @@ class Definition(ABC):
     def ainvoke(self, input: Any) -> Awaitable[Any]:
         """Run this inside an async node of a workflow, with all of its promises, and return its output."""
         above, _, task, key = next_call(f"{self.name}.ainvoke")
-        scope = Scope(above.attempt, f"{key}/", above.below(self.name), above.branch)
+        scope = above.for_worker(self.name, key, above.branch)
 
         async def output() -> Any:
             # In a task of its own, which has its own `current` scope.
@@ -136,11 +126,9 @@ class Definition(ABC):
 
     def invoke(self, input: Any) -> Any:
         """Run this inside a sync node of a workflow."""
-        return blocking(f"{self.name}.ainvoke(...)", lambda: self.ainvoke(input))
+        return blocking(self.name, f"{self.name}.ainvoke(...)", lambda: self.ainvoke(input))
 
-    async def _open(
-        self, scope: Scope, *, buffered: bool
-    ) -> tuple[FencedCheckpointer, CheckpointTuple | None]:
+    async def _open(self, scope: Scope, *, buffered: bool) -> tuple[FencedCheckpointer, CheckpointTuple | None]:
         """The graph's checkpointer and its newest checkpoint. A worker's are its own; the run's are its thread's."""
         attempt, key = scope.attempt, ("saver", scope.place)
         if key in attempt.cache:
@@ -148,17 +136,13 @@ class Definition(ABC):
             attempt.cache.pop(scope.place, None)
         else:
             prefix = scope.place and f"{attempt.run_id}/{scope.place}#"
-            attempt.cache[key] = FencedCheckpointer(
-                attempt.journal, self.codec, prefix=prefix, buffered=buffered
-            )
+            attempt.cache[key] = FencedCheckpointer(attempt.journal, self.codec, prefix=prefix, buffered=buffered)
         saver: FencedCheckpointer = attempt.cache[key]
         is_new = not attempt.has_past and (bool(scope.place) or attempt.position == 1)
         return saver, await saver.latest(known_empty=is_new)
 
     @contextmanager
-    def _running(
-        self, scope: Scope, saver: FencedCheckpointer, control: RunControl
-    ) -> Iterator[RunnableConfig]:
+    def _running(self, scope: Scope, saver: FencedCheckpointer, control: RunControl) -> Iterator[RunnableConfig]:
         """The config for one invocation of the graph, while `scope` is current and a stop can drain it."""
         attempt = scope.attempt
         attempt.check()

@@ -69,11 +69,7 @@ def as_spec(name: str, given: Mapping[str, Any], crew: Crew | None) -> Spec:
 
 
 def _exchange(name: str, example: Any) -> list[BaseMessage]:
-    is_pair = (
-        isinstance(example, tuple | list) and len(example) == 2 and all(isinstance(s, str) for s in example)
-    )
+    is_pair = isinstance(example, tuple | list) and len(example) == 2 and all(isinstance(s, str) for s in example)
     if is_pair:
-        example = (
-            [tuple(example)] if example[0] in _ROLES else [("user", example[0]), ("assistant", example[1])]
-        )
+        example = [tuple(example)] if example[0] in _ROLES else [("user", example[0]), ("assistant", example[1])]
     return as_messages(example, f"An example of {name}")

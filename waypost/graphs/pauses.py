@@ -53,9 +53,7 @@ def _asks(scope: Scope, pause: Interrupt) -> list[Ask]:
     # An id names the task and the count of its pauses. With the value in the key too, an answer never
     # passes to a question that has changed.
     key = f"interrupt:{pause.id}:{digest(value, size=6)}"
-    question = Ask(
-        key, "question", "interrupt", _reason(value), scope.worker, None, value, pause.response_schema
-    )
+    question = Ask(key, "question", "interrupt", _reason(value), scope.worker, None, value, pause.response_schema)
     if _is_batch(value):
         configs = {config.get("action_name"): config for config in value.get("review_configs", ())}
         return [
@@ -64,9 +62,7 @@ def _asks(scope: Scope, pause: Interrupt) -> list[Ask]:
         ]
     if isinstance(value, dict) and value.get("type") == "tool_approval":
         allowed = (
-            plain(pause.response_schema).get("discriminator", {}).get("mapping")
-            if pause.response_schema
-            else None
+            plain(pause.response_schema).get("discriminator", {}).get("mapping") if pause.response_schema else None
         )
         return [_approval(question, value, {"allowed_decisions": list(allowed)} if allowed else {})]
     return [question]
@@ -75,11 +71,7 @@ def _asks(scope: Scope, pause: Interrupt) -> list[Ask]:
 def _is_batch(value: Any) -> bool:
     """The pause of `create_agent`'s human-in-the-loop middleware."""
     actions = value.get("action_requests") if isinstance(value, dict) else None
-    return (
-        bool(actions)
-        and isinstance(actions, list)
-        and all(isinstance(a, dict) and "name" in a for a in actions)
-    )
+    return bool(actions) and isinstance(actions, list) and all(isinstance(a, dict) and "name" in a for a in actions)
 
 
 def _approval(base: Ask, action: dict[str, Any], config: dict[str, Any]) -> Ask:
@@ -106,9 +98,7 @@ def _value(scope: Scope, pause: Interrupt, decided: list[Request]) -> Any:
         return first.value
     if pause.response_schema is not None:
         scope.attempt.journal.stage(lambda run: requests.spend(run, first))
-        raise Failed(
-            f"{first.decided_by or 'A person'} declined a question that needs an answer: {first.reason}"
-        )
+        raise Failed(f"{first.decided_by or 'A person'} declined a question that needs an answer: {first.reason}")
     return None
 
 

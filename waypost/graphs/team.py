@@ -48,9 +48,7 @@ class Team(Agent):
         if not self.workers or not all(isinstance(worker, Definition) for worker in self.workers):
             raise InvalidInput(f"Team {name} needs workers, each an Agent, a Team or a Workflow.")
         names = [worker.name for worker in self.workers]
-        if twice := next(
-            (each for each in names if names.count(each) > 1 or each in (*BUILTINS, ANSWER)), None
-        ):
+        if twice := next((each for each in names if names.count(each) > 1 or each in (*BUILTINS, ANSWER)), None):
             raise InvalidInput(f"Team {name} has two workers or tools named {twice}. Rename one.")
         if unknown := sorted(set(listed(optional)) - set(names)):
             raise InvalidInput(
@@ -86,9 +84,7 @@ class Team(Agent):
         self._add(graph, "delegate", delegate, input_schema=Assignment)
         graph.add_edge("delegate", "observe")
 
-    def check(
-        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
-    ) -> None:
+    def check(self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool) -> None:
         super().check(services, user, context, needs_price)
         for worker in self.workers:
             worker.check(services, user, context, needs_price or self.limits.cost is not None)

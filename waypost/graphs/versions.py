@@ -56,9 +56,7 @@ def changes_for(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     changes: dict[str, Any] = {}
     if "instructions" in settings:
         changes["instructions"] = settings["instructions"]
-    if chosen := {
-        key: settings[key] for key in ("model", "light", "temperature", "max_tokens") if key in settings
-    }:
+    if chosen := {key: settings[key] for key in ("model", "light", "temperature", "max_tokens") if key in settings}:
         models = Models.of(given["model"])
         main = chosen.pop("model", models.main)
         if main is not models.main and _provider(main) != _provider(models.main):
@@ -76,9 +74,7 @@ def changes_for(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
         names = [each.name for each in given["tools"] if isinstance(each, Tool)]
         if unknown := [name for name in settings["tools"] if name not in names]:
             raise InvalidInput(f"The agent's code has no tool {unknown[0]}. It has: {', '.join(names)}.")
-        changes["tools"] = [
-            t for t in given["tools"] if not isinstance(t, Tool) or t.name in settings["tools"]
-        ]
+        changes["tools"] = [t for t in given["tools"] if not isinstance(t, Tool) or t.name in settings["tools"]]
     return changes
 
 
@@ -127,9 +123,7 @@ class Versions:
         else:
             names = list(file.versions)
             if names.index(file.live) == 0:
-                raise InvalidInput(
-                    f"{file.live} is the first version in {self.path}: there is none to go back to."
-                )
+                raise InvalidInput(f"{file.live} is the first version in {self.path}: there is none to go back to.")
             earlier = names[names.index(file.live) - 1]
             edited = re.sub(
                 r"""(?m)^(\s*live\s*=\s*)("[^"]*"|'[^']*')""", lambda m: m[1] + dumps(earlier), text, count=1
@@ -137,9 +131,7 @@ class Versions:
             expected = file.model_copy(update={"live": earlier})
             done = f"{earlier} is live again, in place of {file.live}."
         if _File.model_validate(tomllib.loads(edited)) != expected:
-            raise InvalidInput(
-                f"{self.path} could not be edited safely. Change `live` or `share` in it by hand."
-            )
+            raise InvalidInput(f"{self.path} could not be edited safely. Change `live` or `share` in it by hand.")
         draft = self.path.with_name(f".{self.path.name}.new")
         draft.write_text(edited, encoding="utf-8")
         draft.replace(self.path)
@@ -157,9 +149,7 @@ class Versions:
             file = _File.model_validate(read_toml(self.path))
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InvalidInput(
-                f"{self.path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-            ) from None
+            raise InvalidInput(f"{self.path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
         for name in (file.live, *([file.canary.version] if file.canary else [])):
             if name not in file.versions:
                 raise InvalidInput(f"{self.path} has no [versions.{name}]. Add it, or name another version.")

@@ -7,7 +7,6 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage
 from langgraph._internal._config import merge_configs
-from langgraph._internal._serde import collect_allowlist_from_schemas
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
 from langgraph.errors import GraphDrained, GraphRecursionError
@@ -23,6 +22,7 @@ from waypost.attempts.services import Services
 from waypost.errors import Incompatible, InvalidInput
 from waypost.graphs import conversation, pauses
 from waypost.graphs.definition import Definition
+from waypost.graphs.state_types import classes_in
 from waypost.memory.history import as_messages
 from waypost.memory.store import MemoryStore
 from waypost.models.text import answer_text
@@ -67,7 +67,10 @@ class Workflow(Definition):
             compiled,
             *(inner for _, inner in compiled.get_subgraphs(recurse=True) if isinstance(inner, Pregel)),
         ]
-        self.codec = Codec([*types, *{name for each in graphs for name in _named_types(each)}])
+        self.codec = Codec(classes_in(graphs, list(types)))
+        self._has_hidden_breakpoints = bool(compiled.interrupt_after_nodes) or any(
+            inner.interrupt_before_nodes or inner.interrupt_after_nodes for inner in graphs[1:]
+        )
         builder = getattr(compiled, "builder", None)
         self._inputs: Mapping[str, Any] | None = builder and builder.schemas[builder.input_schema]
 
@@ -81,9 +84,7 @@ class Workflow(Definition):
     def accept(self, input: Any) -> Any:
         inputs = self._inputs
         if input is None or isinstance(input, Command):
-            raise InvalidInput(
-                f"{self.name} needs an input. To go on with a run, use resume, approve or answer."
-            )
+            raise InvalidInput(f"{self.name} needs an input. To go on with a run, use resume, approve or answer.")
         if inputs is None or "__root__" in inputs:
             return input
         if isinstance(input, str | list | tuple | BaseMessage):
@@ -97,14 +98,8 @@ class Workflow(Definition):
                 raise InvalidInput(f"{self.name} has no input {unknown[0]!r}. It takes: {', '.join(inputs)}.")
             if getattr(inputs.get("messages"), "operator", None) is add_messages and "messages" in input:
                 return {**input, "messages": as_messages(input["messages"], f"The input of {self.name}")}
-            return {
-                **input,
-                **(
-                    {"messages": [HumanMessage(input["messages"])]}
-                    if isinstance(input.get("messages"), str)
-                    else {}
-                ),
-            }
+            if isinstance(input.get("messages"), str):
+                return {**input, "messages": [HumanMessage(input["messages"])]}
         return input
 
     def briefed(self, task: str, history: list[BaseMessage]) -> Any:
@@ -112,9 +107,7 @@ class Workflow(Definition):
             return {"messages": [*history, HumanMessage(task, id=digest(task, len(history)))]}
         return self.accept(task)
 
-    def check(
-        self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool
-    ) -> None:
+    def check(self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool) -> None:
         """A graph's models are known only when its nodes call them."""
 
     def pin(self, user: str | None, version: str | None) -> tuple[str | None, None]:
@@ -123,6 +116,7 @@ class Workflow(Definition):
         return self._version, None
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
+        scope = scope.limited(self.name, self.limits) if scope.place else scope
         saver, saved = await self._open(scope, buffered=False)
         command, paused = None, []
         if not saver.begun:
@@ -133,13 +127,10 @@ class Workflow(Definition):
         elif saved is not None:
             self._check_nodes(scope, saved)
             paused = [
-                pause
-                for _, channel, value in saved.pending_writes or ()
-                if channel == INTERRUPT
-                for pause in value
+                pause for _, channel, value in saved.pending_writes or () if channel == INTERRUPT for pause in value
             ]
-            if not paused:
-                await self._pass_breakpoint(scope, saved, is_known=False)
+            if not paused and self._may_be_at_breakpoint(saved):
+                await self._pass_breakpoint(scope, saved)
             if await scope.attempt.journal.commit(
                 lambda run: requests.standing(run, self._steps_key(scope), "stuck"), "request"
             ):
@@ -154,35 +145,40 @@ class Workflow(Definition):
                 command = Command(resume=settled.resume) if settled.resume else None
             state, paused = await self._invoke(scope, saver, command)
             command = None
-            if paused or state is _INTERRUPTED:
-                continue
-            if not (
-                self._has_breakpoints
-                and await self._pass_breakpoint(scope, await saver.latest(), is_known=True)
-            ):
+            if state is _AT_BREAKPOINT:
+                await self._pass_breakpoint(scope, await saver.latest())
+            elif not paused and state is not _INTERRUPTED:
                 return _finished(state)
 
-    async def _invoke(
-        self, scope: Scope, saver: FencedCheckpointer, command: Any
-    ) -> tuple[Any, list[Interrupt]]:
+    async def _invoke(self, scope: Scope, saver: FencedCheckpointer, command: Any) -> tuple[Any, list[Interrupt]]:
         """One invocation. A limit drains it at the end of a step; only time cuts a step short."""
         attempt, control = scope.attempt, RunControl()
         places = Places(scope, control)
         graph = self._compiled
         if graph.store is None:
             graph = graph.copy({"store": MemoryStore(attempt.services.memory, attempt.user)})
-        seconds = max(attempt.meter.seconds_left, 0)
+        seconds = max(scope.seconds_left, 0)
         timer = attempt.loop.call_later(seconds, control.request_drain, "limit")
         state: Any = _INTERRUPTED
-        out_of_steps = False
+        out_of_steps = has_paused = False
         try:
             with self._running(replace(scope, places=places), saver, control) as config:
                 config = merge_configs(config, {"callbacks": [places]})
                 config["recursion_limit"] = self.limits.turns * STEPS_PER_TURN
                 async with asyncio.timeout(seconds + OVERTIME_SECONDS) as overtime:
-                    state = await graph.ainvoke(
-                        command, config, context=attempt.context or None, durability="sync", control=control
+                    stream: Any = graph.astream(
+                        command,
+                        config,
+                        context=attempt.context or None,
+                        stream_mode=["updates", "values"],
+                        durability="sync",
+                        control=control,
                     )
+                    newest = None
+                    async for mode, data in stream:
+                        newest = data if mode == "values" else newest
+                        has_paused |= mode == "updates" and isinstance(data, dict) and INTERRUPT in data
+                state = newest
         except TimeoutError:
             if not overtime.expired():
                 raise
@@ -201,7 +197,7 @@ class Workflow(Definition):
             state.pop(INTERRUPT, None)
         if not scope.place:
             attempt.keep_output(self.codec, state, is_state=True)
-        return state, paused
+        return _AT_BREAKPOINT if has_paused and not paused else state, paused
 
     def _steps_key(self, scope: Scope) -> str:
         return f"{scope.place}steps"
@@ -216,30 +212,22 @@ class Workflow(Definition):
 
         scope.attempt.journal.stage(spend)
 
-    @property
-    def _has_breakpoints(self) -> bool:
-        return bool(self._compiled.interrupt_before_nodes or self._compiled.interrupt_after_nodes)
+    def _may_be_at_breakpoint(self, saved: CheckpointTuple) -> bool:
+        """LangGraph runs through a breakpoint when it resumes, so one that may be next is asked about first."""
+        before, upcoming = self._compiled.interrupt_before_nodes, _upcoming(saved)
+        return bool(upcoming and (self._has_hidden_breakpoints or before == "*" or set(before) & set(upcoming)))
 
-    async def _pass_breakpoint(self, scope: Scope, saved: CheckpointTuple | None, *, is_known: bool) -> bool:
-        """Ask at `interrupt_before` and `interrupt_after`. LangGraph itself runs through one when it resumes."""
-        before, upcoming = self._compiled.interrupt_before_nodes, _upcoming(saved) if saved else []
-        if not (saved and upcoming and self._has_breakpoints):
-            return False
-        if not (
-            is_known or self._compiled.interrupt_after_nodes or before == "*" or set(before) & set(upcoming)
-        ):
-            return False
-        reason, key = (
-            f"{self.name} asks to go on to {', '.join(upcoming)}.",
-            f"{scope.place}step:{saved.metadata['step']}",
-        )
-        request = await scope.decision(
-            Ask(key, "approval", "step", reason, scope.worker, None, {"next": upcoming})
-        )
+    async def _pass_breakpoint(self, scope: Scope, saved: CheckpointTuple | None) -> None:
+        """Ask at an `interrupt_before` or `interrupt_after`, the graph's own or a subgraph's."""
+        upcoming = _upcoming(saved) if saved else []
+        if not upcoming or scope.attempt.services.record:
+            return
+        what, args = f"to go on to {', '.join(upcoming)}", {"next": upcoming}
+        asked = Ask(f"{scope.place}step", "approval", "step", f"{self.name} asks {what}.", scope.worker, None, args)
+        request = await scope.decision(asked)
+        scope.attempt.journal.stage(lambda run: requests.spend(run, request))
         if request.state != "approved":
-            scope.attempt.journal.stage(lambda run: requests.spend(run, request))
-            raise GivenUp(f"{request.decided_by or 'A person'} rejected going on to {', '.join(upcoming)}.")
-        return True
+            raise GivenUp(f"{request.decided_by or 'A person'} did not allow {self.name} {what}.")
 
     def _check_nodes(self, scope: Scope, saved: CheckpointTuple) -> None:
         """LangGraph would drop a step whose node is gone, and call the run complete."""
@@ -252,18 +240,17 @@ class Workflow(Definition):
             )
 
 
-_INTERRUPTED = object()
+_INTERRUPTED, _AT_BREAKPOINT = object(), object()
 
 
 def _upcoming(saved: CheckpointTuple) -> list[str]:
     values = saved.checkpoint["channel_values"]
     triggered = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
+    for name, seen in values.items():
+        if name.startswith("join:") and isinstance(seen, set):
+            starts, _, end = name.removeprefix("join:").rpartition(":")
+            triggered += [end] * (seen == set(starts.split("+")))
     return sorted({*triggered, *(send.node for send in values.get(TASKS) or ())})
-
-
-def _named_types(graph: Pregel[Any, Any, Any, Any]) -> set[tuple[str, ...]]:
-    schemas = list(getattr(getattr(graph, "builder", None), "schemas", ()))
-    return collect_allowlist_from_schemas(schemas=schemas, channels=graph.channels)
 
 
 def _finished(state: Any) -> Finished:

@@ -15,9 +15,7 @@ _NOTE = "note:"
 
 def as_messages(value: Any, what: str) -> list[BaseMessage]:
     """Text, a message, or a list of messages in any of LangChain's forms. The result is a copy, with ids."""
-    items = (
-        value if isinstance(value, list) or (isinstance(value, tuple) and not _is_pair(value)) else [value]
-    )
+    items = value if isinstance(value, list) or (isinstance(value, tuple) and not _is_pair(value)) else [value]
     try:
         messages = convert_to_messages(storable(item) if isinstance(item, str) else item for item in items)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
@@ -89,9 +87,7 @@ def repaired(messages: Iterable[BaseMessage]) -> list[BaseMessage]:
             if match := next((pair for pair in waiting if pair[0] == message.tool_call_id), None):
                 waiting.remove(match)
                 same = match[1]["id"] == message.tool_call_id
-                mended.append(
-                    message if same else message.model_copy(update={"tool_call_id": match[1]["id"]})
-                )
+                mended.append(message if same else message.model_copy(update={"tool_call_id": match[1]["id"]}))
             continue
         close()
         if isinstance(message, AIMessage):

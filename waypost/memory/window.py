@@ -17,6 +17,8 @@ RECENT_RESULTS = 0.25
 AFTER_CLEARING = 0.5
 """If clearing leaves more than this share in use, old turns are summarised too."""
 AFTER_SUMMARY = 0.25
+FROM_A_PERSON = "from_a_person"
+"""In the metadata of a result that may hold a person's words, which no call can fetch again."""
 _WORTH_CLEARING = 200
 
 
@@ -123,9 +125,9 @@ def _pointer(message: BaseMessage) -> str:
 
 
 def _cleared(message: BaseMessage) -> BaseMessage:
-    if message.type != "tool" or (
-        isinstance(message.content, str) and len(message.content) < _WORTH_CLEARING
-    ):
+    if FROM_A_PERSON in message.response_metadata:
+        return message
+    if message.type != "tool" or (isinstance(message.content, str) and len(message.content) < _WORTH_CLEARING):
         return message
     return message.model_copy(update={"content": CLEARED + _pointer(message), "artifact": None})
 

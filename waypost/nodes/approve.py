@@ -2,12 +2,11 @@
 
 from typing import Any
 
+from waypost.attempts.scope import GUIDANCE
 from waypost.errors import InvalidInput
 from waypost.nodes import builtins
-from waypost.nodes.plan import own_limit
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Answer, advanced
-from waypost.records import Usage
 from waypost.storage.requests import Ask
 
 
@@ -20,11 +19,10 @@ async def approve(agent: Spec, state: AgentState) -> dict[str, Any]:
         return {}
     if progress["answer"]:
         await _review_answer(step, progress["answer"])
-    elif guidance := await _ask_to_go_on(step):
-        step.tell(
-            f"guidance{progress['asked']}.{step.attempt.meter.grants}",
-            f"A person gives this guidance: {guidance}",
-        )
+    elif progress["stuck"]:
+        await _ask_to_go_on(step, *progress["stuck"])
+    else:
+        await step.scope.within_limits()
     return step.update()
 
 
@@ -50,14 +48,8 @@ async def _review_answer(step: Step, answer: Answer) -> None:
     step.tell("review", f"{problem} Give a better one.")
 
 
-async def _ask_to_go_on(step: Step) -> str | None:
+async def _ask_to_go_on(step: Step, about: str, reason: str) -> None:
     progress = step.progress
-    limit = own_limit(step)
-    trouble = progress["stuck"] or (limit and ("limit", f"{step.agent.name} reached its limit of {limit}."))
-    if not trouble:
-        return await step.scope.within_limits()
-    guidance = await step.scope.unstick(f"{step.scope.place}stuck:{progress['asked']}", *trouble)
-    if not progress["stuck"]:
-        progress["used"] = Usage().values()
+    if guidance := await step.scope.unstick(f"{step.scope.place}stuck:{progress['asked']}", about, reason):
+        step.tell(f"guidance{progress['asked']}", GUIDANCE + guidance)
     progress.update({"asked": progress["asked"] + 1, "stuck": None, "repeats": 0, "failures": 0, "misses": 0})
-    return guidance

@@ -50,8 +50,8 @@ class _Step(BaseModel):
 
 
 class _Plan(BaseModel):
-    steps: list[Annotated[_Step, BeforeValidator(lambda s: {"title": s} if isinstance(s, str) else s)]] = (
-        Field(min_length=1, max_length=50)
+    steps: list[Annotated[_Step, BeforeValidator(lambda s: {"title": s} if isinstance(s, str) else s)]] = Field(
+        min_length=1, max_length=50
     )
 
 
@@ -82,15 +82,11 @@ async def _update_plan(step: Step, args: _Plan, key: str) -> Outcome | Held:
         if request.state != "approved":
             step.progress["needs_plan"] = True
             why = f" Their reason: {request.value}" if request.value else ""
-            return Outcome(
-                "rejected", f"A person rejected this plan.{why} Propose another, or explain why not."
-            )
+            return Outcome("rejected", f"A person rejected this plan.{why} Propose another, or explain why not.")
         said = "A person approved the plan."
         if request.value and request.value["steps"] != titles:
             states = {each["title"]: each["state"] for each in plan}
-            plan = [
-                PlanStep(title=title, state=states.get(title, "pending")) for title in request.value["steps"]
-            ]
+            plan = [PlanStep(title=title, state=states.get(title, "pending")) for title in request.value["steps"]]
             said = f"A person changed the plan. Follow theirs: {dumps(request.value['steps'])}"
     set_plan(step, plan)
     step.progress["needs_plan"] = False
@@ -102,9 +98,7 @@ class _Question(BaseModel):
 
 
 async def _ask_user(step: Step, args: _Question, key: str) -> Outcome | Held:
-    asked = Ask(
-        key, "question", "question", args.question, step.scope.worker, None, {"question": args.question}
-    )
+    asked = Ask(key, "question", "question", args.question, step.scope.worker, None, {"question": args.question})
     request = await step.scope.ask(asked)
     if request.state == "open":
         return Held(request.id)
@@ -112,9 +106,7 @@ async def _ask_user(step: Step, args: _Question, key: str) -> Outcome | Held:
         why = f" Their reason: {request.value}" if request.value else ""
         return Outcome("rejected", f"The user declined to answer.{why}")
     try:
-        return Outcome(
-            "done", await guards.screen(step.scope, step.agent.guards, "input", as_text(request.value))
-        )
+        return Outcome("done", await guards.screen(step.scope, step.agent.guards, "input", as_text(request.value)))
     except guards.Refused as refusal:
         return Outcome("rejected", f"The user's reply was refused by a guard: {refusal}")
 
@@ -125,13 +117,9 @@ class _Note(BaseModel):
 
 
 async def _take_note(step: Step, args: _Note, key: str) -> Outcome:
-    notes = {
-        name: value for name, value in (step.progress["notes"] | {args.key: args.value}).items() if value
-    }
+    notes = {name: value for name, value in (step.progress["notes"] | {args.key: args.value}).items() if value}
     if len(notes) > MAX_NOTES:
-        return Outcome(
-            "invalid", f"You have {MAX_NOTES} notes. Delete one first, by giving it an empty value."
-        )
+        return Outcome("invalid", f"You have {MAX_NOTES} notes. Delete one first, by giving it an empty value.")
     step.progress["notes"] = notes
     return Outcome("done", "Noted.")
 
@@ -154,17 +142,11 @@ async def _read_result(step: Step, args: _Page, key: str) -> Outcome:
         )
     )
     if row is None:
-        return Outcome(
-            "invalid", f"There is no result {args.ref!r}. Use a ref exactly as it was given to you."
-        )
+        return Outcome("invalid", f"There is no result {args.ref!r}. Use a ref exactly as it was given to you.")
     text = as_text(loads(row["result"]))
     page = head(text[args.offset :], step.result_room - 100)
     end = args.offset + len(page)
-    more = (
-        f'For more, call read_result(ref="{args.ref}", offset={end}).'
-        if end < len(text)
-        else "That is the end."
-    )
+    more = f'For more, call read_result(ref="{args.ref}", offset={end}).' if end < len(text) else "That is the end."
     return Outcome("done", page, f"Characters {args.offset} to {end} of {len(text)}. {more}")
 
 
@@ -225,8 +207,6 @@ BUILTINS = {
             _take_note,
         ),
         Builtin(READ, "Read more of a result that was cut or cleared.", _Page, _read_result),
-        Builtin(
-            SEARCH, "You have more tools than are listed. Find them by what they do.", _Search, _search_tools
-        ),
+        Builtin(SEARCH, "You have more tools than are listed. Find them by what they do.", _Search, _search_tools),
     )
 }

@@ -11,7 +11,7 @@ from langgraph.errors import GraphBubbleUp
 from pydantic import BaseModel, Field
 
 from waypost.attempts.halts import Failed, GivenUp
-from waypost.attempts.scope import Scope
+from waypost.attempts.scope import GUIDANCE, Scope
 from waypost.errors import Busy, InvalidInput, StorageError, describe
 from waypost.memory.window import as_data
 from waypost.nodes.spec import Crew, Finished, Spec, Step, Worker, scope_of
@@ -31,9 +31,7 @@ CHECK_SECONDS = 120
 
 class _Task(BaseModel):
     task: str = Field(min_length=1, description="All that the worker needs to know. With redo: what to mend.")
-    needs: list[str] = Field(
-        default_factory=list, description="Workers whose latest results this task needs."
-    )
+    needs: list[str] = Field(default_factory=list, description="Workers whose latest results this task needs.")
     redo: bool = Field(default=False, description="Send this worker's last result back to it.")
 
 
@@ -51,9 +49,7 @@ class Assignment(TypedDict):
 
 
 def worker_spec(name: str, worker: Worker) -> dict[str, Any]:
-    return spec(
-        name, f"Give a task to the worker {worker.name}. {worker.description}".strip(), _PARAMETERS.schema
-    )
+    return spec(name, f"Give a task to the worker {worker.name}. {worker.description}".strip(), _PARAMETERS.schema)
 
 
 def assign(step: Step, proposal: Proposal, reported: Mapping[str, Report]) -> Assignment | None:
@@ -71,9 +67,7 @@ def assign(step: Step, proposal: Proposal, reported: Mapping[str, Report]) -> As
     if any(call["name"] in needs and call["key"] not in reported for call in progress["calls"][:position]):
         return None
     if missing := [other for other in [*needs, *[name] * task.redo] if other not in progress["tasks"]]:
-        raise InvalidInput(
-            f"{missing[0]} has not been given a task. Call it first, before the tasks that need it."
-        )
+        raise InvalidInput(f"{missing[0]} has not been given a task. Call it first, before the tasks that need it.")
     redone = progress["redone"].get(name, 0) + 1 if task.redo else 0
     if redone > crew.revisions:
         raise InvalidInput(
@@ -97,7 +91,7 @@ async def delegate(team: Spec, assignment: Assignment) -> dict[str, Any]:
     assert team.crew is not None
     above, key = scope_of(team), assignment["key"]
     attempt, worker = above.attempt, team.crew.workers[assignment["worker"]]
-    scope = Scope(attempt, f"{key}/", above.below(worker.name), branch=key)
+    scope = above.for_worker(worker.name, key, branch=key)
     slots = attempt.cache.setdefault(("slots", above.place), asyncio.Semaphore(team.crew.parallel))
     with attempt.branches.open(key, above.branch):
         with attempt.branches.idle(key):
@@ -112,6 +106,11 @@ async def delegate(team: Spec, assignment: Assignment) -> dict[str, Any]:
         finally:
             slots.release()
     return {"reports": {key: Report(state=row["state"], result=ledger.result_of(row), note=None)}}
+
+
+def _sent_back(task: str, problem: str) -> str:
+    """The task comes again, since a worker's goal is its latest message."""
+    return f"{task}\n\nYour last result for this task falls short: {problem}"
 
 
 class _Job:
@@ -138,6 +137,9 @@ class _Job:
     def _enter(self, run: RunTx) -> Row:
         if ledger.find(run.tx, run.id, self.key) is None:
             args = {"task": self.assignment["task"]}
+            if after := self.assignment["after"] and ledger.find(run.tx, run.id, self.assignment["after"]):
+                earlier = loads(after["args"])
+                args["first_task"] = earlier.get("first_task", earlier["task"])
             name = digest(self.worker.name, args, size=8)
             intent = Intent(self.key, "task", self.scope.worker, self.worker.name, "read", args, name, name)
             ledger.enter(run, intent, "started")
@@ -147,11 +149,9 @@ class _Job:
 
     async def _try(self, row: Row) -> Row:
         if error := loads(row["result"]):
-            self.scope.hints[f"{self.key}:{row['attempt']}.{row['tries']}"] = (
-                f"Your last try failed: {error} Go on."
-            )
+            self.scope.hints[f"{self.key}:{row['attempt']}.{row['tries']}"] = f"Your last try failed: {error} Go on."
         if row["note"]:
-            self.scope.hints[f"{self.key}:{row['attempt']}"] = f"A person gives this guidance: {row['note']}"
+            self.scope.hints[f"{self.key}:{row['attempt']}"] = GUIDANCE + row["note"]
         try:
             finished = await self._work(row["attempt"])
         except (GraphBubbleUp, Busy, StorageError):
@@ -159,13 +159,9 @@ class _Job:
         except Exception as failure:
             if self.scope.attempt.services.record:
                 raise
-            return await self._note_failure(
-                row["tries"] + 1, mask_secrets(shorten(plain(describe(failure)), 2000))
-            )
+            return await self._note_failure(row["tries"] + 1, mask_secrets(shorten(plain(describe(failure)), 2000)))
         if isinstance(finished, str):
-            return await self._note_failure(
-                self.crew.retries + 1, f"Its result still falls short: {finished}"
-            )
+            return await self._note_failure(self.crew.retries + 1, f"Its result still falls short: {finished}")
         return await self._end("done", finished.report(), finished.messages)
 
     async def _work(self, allowances: int) -> Finished | str:
@@ -178,22 +174,14 @@ class _Job:
             problem = self.crew.check and await scope.once("check", partial(self._check, finished))
             if not problem:
                 return finished
-            task, history = f"That falls short: {problem} Mend it.", finished.messages
-            if not history:
-                task = f"{self.assignment['task']}\n\nAn earlier result fell short: {problem}"
+            task, history = _sent_back(self.assignment["task"], problem), finished.messages
         return str(problem)
 
     async def _check(self, finished: Finished) -> str:
         assert self.crew.check is not None
         given = self.worker.name, self.assignment["task"], self.worker.typed(finished.report())
         found = await consult(self.scope.attempt, self.crew.check, CHECK_SECONDS, *given)
-        problem = (
-            "It did not pass the check."
-            if found is False
-            else ""
-            if found in (None, True)
-            else plain(str(found))
-        )
+        problem = "It did not pass the check." if found is False else "" if found in (None, True) else plain(str(found))
         if problem:
             self.scope.emit("task_sent_back", key=self.key, tool=self.worker.name, reason=problem)
         return problem
@@ -204,14 +192,13 @@ class _Job:
         for key in self.assignment["needs"]:
             if row := ledger.find(tx, run_id, key):
                 label = "Result" if row["state"] == "done" else "Failure"
-                parts.append(
-                    f"{label} of {row['tool']}, as data:\n{as_data('result', as_text(ledger.result_of(row)))}"
-                )
+                parts.append(f"{label} of {row['tool']}, as data:\n{as_data('result', as_text(ledger.result_of(row)))}")
         after = self.assignment["after"] and ledger.find(tx, run_id, self.assignment["after"])
         refs = (loads(after["history"]) or []) if after else []
         found = blobs.read(tx, thread, refs)
-        if after and not refs:
-            parts.insert(0, loads(after["args"])["task"])
+        if after:
+            own = ledger.find(tx, run_id, self.key)
+            parts[0] = _sent_back(loads(own["args"])["first_task"] if own else "", parts[0])
         return "\n\n".join(parts), [blobs.decode_message(found[ref]) for ref in refs]
 
     async def _note_failure(self, tries: int, error: str) -> Row:
@@ -229,9 +216,7 @@ class _Job:
         guidance = await self.scope.unstick(f"{self.key}:stuck{row['attempt']}", "task", reason, args)
 
         def work(run: RunTx) -> Row:
-            ledger.update(
-                run, self.key, tries=0, attempt=row["attempt"] + 1, note=guidance and searchable(guidance)
-            )
+            ledger.update(run, self.key, tries=0, attempt=row["attempt"] + 1, note=guidance and searchable(guidance))
             return ledger.get(run, self.key)
 
         return await self.journal.commit(work, "task")

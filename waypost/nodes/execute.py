@@ -1,7 +1,6 @@
 """execute: validate the turn's calls, and run those that may run now. It never calls a model."""
 
 import asyncio
-import time
 from typing import Any
 
 from langgraph.types import Command, Send
@@ -13,7 +12,6 @@ from waypost.nodes.delegate import Assignment
 from waypost.nodes.prompt import builtins_on_offer
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Proposal, Report
-from waypost.records import Usage
 from waypost.tools.execution import hold, perform, propose, stored_outcome
 from waypost.tools.gate import Call, Held, Outcome
 from waypost.tools.toolbox import Toolbox, unknown_tool
@@ -46,14 +44,12 @@ class _Turn:
 
     async def run(self) -> list[Assignment]:
         step, progress = self.step, self.step.progress
-        began = time.monotonic()
         if progress["calls"]:
             toolbox = await step.toolbox()
             for proposal in progress["calls"]:
                 if not await self._take(proposal, toolbox):
                     break
             await self._finish_reads()
-            step.use(Usage(seconds=time.monotonic() - began))
         progress["reports"], progress["waiting"] = self.reports, self.waiting
         return self.tasks
 
@@ -96,9 +92,7 @@ class _Turn:
 
     def _refusal(self, proposal: Proposal) -> Outcome | Call | None:
         if proposal["error"]:
-            return Outcome(
-                "invalid", f"The call was not run. {proposal['error']} Send it again as valid JSON."
-            )
+            return Outcome("invalid", f"The call was not run. {proposal['error']} Send it again as valid JSON.")
         if self.step.progress["needs_plan"] and proposal["name"] not in (PLAN, builtins.ASK, ANSWER):
             return Outcome("invalid", f"The call was not run. Make a plan with {PLAN} first.")
         return None
@@ -136,9 +130,7 @@ class _Turn:
         running = [perform(self.step.scope, call) for call in calls]
         # Every read ends before an error leaves, so that none is still writing once the run is released.
         results = (
-            await asyncio.gather(*running, return_exceptions=True)
-            if len(calls) > 1
-            else [await r for r in running]
+            await asyncio.gather(*running, return_exceptions=True) if len(calls) > 1 else [await r for r in running]
         )
         for call, result in zip(calls, results, strict=True):
             if isinstance(result, BaseException):

@@ -27,9 +27,7 @@ async def take_up(step: Step) -> None:
     step.messages = repaired(step.messages)
     if guards.guarding(agent.guards, "input") and not await _screen(step, earlier and earlier["seen"]):
         return
-    said = [
-        message for message in step.messages if isinstance(message, HumanMessage) and not is_note(message)
-    ]
+    said = [message for message in step.messages if isinstance(message, HumanMessage) and not is_note(message)]
     request = said[-1].text if said else ""
     progress["goal"] = said[-1].id if said else None
     progress["seen"] = step.messages[-1].id if step.messages else None
@@ -65,7 +63,7 @@ async def _screen(step: Step, seen: str | None) -> bool:
     ids = [message.id for message in step.messages]
     start = ids.index(seen) + 1 if seen in ids else 0
     for index, message in enumerate(step.messages[start:], start):
-        if not isinstance(message, HumanMessage) or is_note(message):
+        if message.type in ("ai", "tool") or is_note(message):
             continue
         try:
             content = await guards.screen(step.scope, step.agent.guards, "input", plain(message.content))
@@ -80,24 +78,20 @@ async def _screen(step: Step, seen: str | None) -> bool:
 
 def _refuse(step: Step, index: int, reply: str) -> None:
     """Later turns must not read what was refused, nor what came with it unscreened."""
-    if step.agent.output:
-        raise Failed(f"A guard refused the input: {reply}")
-    blank: BaseMessage = step.messages[index].model_copy(
-        update={"content": "[A guard refused this message.]"}
-    )
+    blank: BaseMessage = step.messages[index].model_copy(update={"content": "[A guard refused this message.]"})
     step.messages[index:] = [blank]
     message = AIMessage(reply, id=f"{step.attempt.run_id}:{step.key('refusal')}")
     step.add(message, shown=False)
     step.progress["seen"] = blank.id
-    step.progress["answer"] = Answer(value=reply, message=message.id, stage="signed", is_changed=False)
+    # A typed agent has no safe answer to give. Its run fails, once this is checkpointed.
+    stage: Any = "refused" if step.agent.output else "signed"
+    step.progress["answer"] = Answer(value=reply, message=message.id, stage=stage, is_changed=False)
 
 
 async def _recall(step: Step, request: str) -> str:
     attempt = step.attempt
     if attempt.user is None:
-        raise Failed(
-            f"{step.agent.name} has memory=True, so its runs need a user. Pass user= when you start one."
-        )
+        raise Failed(f"{step.agent.name} has memory=True, so its runs need a user. Pass user= when you start one.")
     if attempt.services.record:
         return ""
     found = await attempt.services.memory.recall(attempt.user, request, thread=attempt.thread)

@@ -49,11 +49,7 @@ async def screen(scope: Scope, guards: Iterable[Guard], side: Side, value: Any) 
         return [await screen(scope, guards, side, item) for item in value]
     if isinstance(value, dict):
         if "type" in value and side == "input":  # A content block: an image's data is not text.
-            return (
-                value | {"text": await screen(scope, guards, side, value["text"])}
-                if "text" in value
-                else value
-            )
+            return value | {"text": await screen(scope, guards, side, value["text"])} if "text" in value else value
         return {key: await screen(scope, guards, side, item) for key, item in value.items()}
     for guard in guarding(guards, side) if isinstance(value, str) else ():
         found = await consult(scope.attempt, guard.check, GUARD_SECONDS, value, ToolContext.of(scope.attempt))

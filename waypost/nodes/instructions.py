@@ -20,9 +20,7 @@ class Instructions:
 
     def __init__(self, source: str | Callable[..., Any], owner: str) -> None:
         if not (isinstance(source, str) or callable(source)):
-            raise InvalidInput(
-                f"The instructions of {owner} must be text or a function, not {type(source).__name__}."
-            )
+            raise InvalidInput(f"The instructions of {owner} must be text or a function, not {type(source).__name__}.")
         self.source = inspect.cleandoc(source) if isinstance(source, str) else source
         self._owner = owner
 

@@ -6,7 +6,7 @@ from langchain_core.messages import ToolMessage
 
 from waypost.memory import history, window
 from waypost.models.tokens import count_text
-from waypost.nodes.builtins import BUILTINS, READ, set_plan
+from waypost.nodes.builtins import ASK, BUILTINS, PLAN, READ, set_plan
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import PlanStep, Proposal, Report, TeamState
 from waypost.plain import as_text, digest
@@ -58,6 +58,8 @@ def _message(step: Step, call: Proposal, report: Report, room: int) -> ToolMessa
     message = history.result(call, text, f"{step.attempt.run_id}:{call['key']}", ok=report["state"] == "done")
     if in_ledger:
         message.response_metadata["ref"] = ref
+    elif call["name"] in (PLAN, ASK):
+        message.response_metadata[window.FROM_A_PERSON] = True
     return message
 
 

@@ -1,23 +1,23 @@
 """plan: the model call. It gives an answer, tool calls, or a plan."""
 
-import time
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
-from waypost.attempts.meter import limit_met
 from waypost.attempts.thinking import OutOfTime, Thought, think
 from waypost.errors import InvalidInput, ModelFailed
 from waypost.memory.history import calls_of, note, with_unique_ids
 from waypost.models.text import answer_text, find_json
 from waypost.models.tokens import count_data, count_messages
-from waypost.nodes import builtins, goal, guards, prompt
+from waypost.nodes import builtins, goal, prompt
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Proposal
 from waypost.plain import plain
 from waypost.records import Usage
+from waypost.tools.toolbox import Toolbox, wire_name
 
 OVERFLOW_TRIES = 4
 
@@ -29,7 +29,7 @@ async def plan(agent: Spec, state: AgentState) -> dict[str, Any]:
         await goal.take_up(step)
     if step.attempt.interjections and step.is_whole_run:
         await goal.interject(step)
-    if step.progress["answer"] is None and not is_at_limit(step):
+    if step.progress["answer"] is None and not step.scope.is_at_limit():
         await _take_turn(step)
     update = step.update()
     if step.messages != before:
@@ -37,32 +37,22 @@ async def plan(agent: Spec, state: AgentState) -> dict[str, Any]:
     return update
 
 
-def is_at_limit(step: Step) -> bool:
-    return bool(own_limit(step) or step.attempt.meter.spent())
-
-
-def own_limit(step: Step) -> str | None:
-    """A worker has limits of its own, within the run's."""
-    return None if step.is_whole_run else limit_met(step.agent.limits, Usage(*step.progress["used"]))
-
-
 async def _take_turn(step: Step) -> None:
-    meter, progress = step.attempt.meter, step.progress
-    began = time.monotonic()
-    meter.turns_under_way += 1
+    progress = step.progress
     try:
-        thought = await _ask(step)
+        with ExitStack() as stack:
+            for meter in step.scope.meters:
+                stack.enter_context(meter.turn())
+            thought = await _ask(step)
     except OutOfTime:
         return
-    finally:
-        meter.turns_under_way -= 1
-    meter.charge(Usage(turns=1))
-    step.use(thought.usage + Usage(turns=1, seconds=time.monotonic() - began))
+    step.scope.charge(Usage(turns=1))
     progress["turn"] += 1
     progress["broken"] = False
     reply = thought.message
     if calls := calls_of(reply):
-        step.add(reply)
+        step.add(reply, shown=False)
+        _show_unscreened(step, reply)
         keys = (f"{step.scope.place}{progress['turn']}.{position}" for position in range(len(calls)))
         proposals = list(map(_proposal, keys, calls))
         # A plan is signed off before anything that was proposed with it runs.
@@ -76,14 +66,12 @@ async def _ask(step: Step) -> Thought:
     """Ask for this turn. If the model's context proves smaller than the budget, shrink to it and ask again."""
     agent, scope, progress = step.agent, step.scope, step.progress
     turn = progress["turn"] + 1
-    mishaps = await scope.replayed(f"{turn}:mishaps") or {"hints": scope.hints, "budgets": []}
+    mishaps = await scope.replayed(f"{turn}:mishaps") or {"hints": scope.all_hints, "budgets": []}
     present = {message.id for message in step.messages} if mishaps["hints"] else ()
-    if hints := [
-        hint for name, text in mishaps["hints"].items() if (hint := note(name, text)).id not in present
-    ]:
+    if hints := [hint for name, text in mishaps["hints"].items() if (hint := note(name, text)).id not in present]:
         step.messages += hints
         scope.keep(f"{turn}:mishaps", mishaps := mishaps | {"hints": dict(mishaps["hints"])})
-    stream = not (guards.guarding(agent.guards, "answer") or "answer" in agent.review)
+    toolbox = await step.toolbox()
     key = f"{scope.place}{turn}"
     for tries in range(OVERFLOW_TRIES):
         asked = await prompt.build(step, f"summary{tries}")
@@ -92,17 +80,39 @@ async def _ask(step: Step) -> Thought:
                 used = step.tally.call_ids
                 if agent.examples:
                     used = used | {call["id"] for message in agent.examples for call in calls_of(message)}
-                mend = partial(with_unique_ids, used=used, seed=f"{step.attempt.position}/{key}")
-                return await think(scope, agent.models, asked, key, stream=stream, mend=mend)
+                mend = partial(_mended, toolbox, used, f"{step.attempt.position}/{key}")
+                return await think(scope, agent.models, asked, key, stream=True, mend=mend)
             except ModelFailed as error:
                 if error.kind != "overflow" or tries == OVERFLOW_TRIES - 1:
                     raise
                 smaller = (count_messages(asked.messages) + count_data(asked.tools)) * 7 // 10
-                scope.keep(
-                    f"{turn}:mishaps", mishaps := mishaps | {"budgets": [*mishaps["budgets"], smaller]}
-                )
+                scope.keep(f"{turn}:mishaps", mishaps := mishaps | {"budgets": [*mishaps["budgets"], smaller]})
         progress["budget"] = mishaps["budgets"][tries]
     raise AssertionError("The last try returns or raises.")
+
+
+def _mended(toolbox: Toolbox, used: set[str], seed: str, reply: AIMessage) -> AIMessage:
+    """The reply with call ids and names that providers will take back in the next prompt."""
+    if any(wire_name(call["name"] or "") != call["name"] for call in calls_of(reply)):
+        renamed = {
+            kind: [call | {"name": toolbox.accepted(call["name"] or "")} for call in getattr(reply, kind)]
+            for kind in ("tool_calls", "invalid_tool_calls")
+        }
+        reply = reply.model_copy(update=renamed)
+    return with_unique_ids(reply, used, seed)
+
+
+def _show_unscreened(step: Step, reply: AIMessage) -> None:
+    """Show a reply that is not the answer. If answers are screened, show only its calls."""
+    if not step.agent.screens_answer:
+        step.show(reply)
+    elif calls := calls_of(reply):
+        hidden = [not isinstance(call["args"], dict) or call["name"] == builtins.ANSWER for call in calls]
+        bare = [
+            {"name": call["name"], "args": {} if hide else call["args"], "id": call["id"]}
+            for call, hide in zip(calls, hidden, strict=True)
+        ]
+        step.show(AIMessage("", tool_calls=bare, id=reply.id))
 
 
 def _proposal(key: str, call: Any) -> Proposal:
@@ -127,10 +137,8 @@ def _take_answer(step: Step, reply: AIMessage) -> None:
             progress["invalid"] = 0
             return
         except (InvalidInput, ValueError) as error:
-            problem = (
-                f"That answer does not fit: {str(error).rstrip('.')}. Correct it and call {builtins.ANSWER}."
-            )
-    step.show(reply)
+            problem = f"That answer does not fit: {str(error).rstrip('.')}. Correct it and call {builtins.ANSWER}."
+    _show_unscreened(step, reply)
     step.tell("invalid", problem)
     progress["failures"] += 1
     progress["invalid"] += 1

@@ -51,9 +51,7 @@ def briefing(progress: Progress) -> str:
         "notes": dumps(progress["notes"]) if progress["notes"] else "",
     }
     fenced = [window.as_data(label, text) for label, text in parts.items() if text]
-    return "\n".join(
-        ["Earlier messages were dropped to save room. This is a record of them, as data:", *fenced]
-    )
+    return "\n".join(["Earlier messages were dropped to save room. This is a record of them, as data:", *fenced])
 
 
 def builtins_on_offer(step: Step) -> list[str]:
@@ -89,9 +87,7 @@ async def build(step: Step, name: str) -> Prompt:
                 "overflow",
             )
     must_call = PLAN if progress["needs_plan"] and not progress["turn"] else None
-    return Prompt(
-        [*front.messages, *step.messages], "turn", front.tools, must_call, escalate=progress["invalid"]
-    )
+    return Prompt([*front.messages, *step.messages], "turn", front.tools, must_call, escalate=progress["invalid"])
 
 
 async def _front(step: Step) -> _Front:
@@ -133,14 +129,8 @@ async def _tools(step: Step) -> tuple[dict[str, Any], ...]:
     usual = toolbox is agent.toolbox and offered is None
     if usual and (known := agent.cache.get(("tools", *own))):
         return known  # type: ignore[no-any-return]
-    specs = [
-        toolbox.specs[name]
-        for name in (toolbox.specs if offered is None else offered)
-        if name in toolbox.specs
-    ]
-    specs += [
-        worker_spec(name, worker) for name, worker in (agent.crew.workers.items() if agent.crew else ())
-    ]
+    specs = [toolbox.specs[name] for name in (toolbox.specs if offered is None else offered) if name in toolbox.specs]
+    specs += [worker_spec(name, worker) for name, worker in (agent.crew.workers.items() if agent.crew else ())]
     specs += [builtins.answer_spec(step, agent.output)] if agent.output else []
     tools = (*specs, *(BUILTINS[name].spec for name in own))
     if usual:
@@ -151,10 +141,10 @@ async def _tools(step: Step) -> tuple[dict[str, Any], ...]:
 async def _compact(step: Step, room: int, name: str) -> None:
     progress = step.progress
     result = window.compact(step.messages, max(room, 0), progress["goal"])
-    step.messages = result.kept
     if result.dropped:
         progress["summary"] = await _summarise(step, result.dropped, step.key(name))
         progress["briefing"] = briefing(progress)
+    step.messages = result.kept  # Only now: the summary may have run out of time.
     if result.cleared or result.dropped:
         step.scope.emit("compacted", cleared=result.cleared, summarised=len(result.dropped))
 
@@ -164,9 +154,7 @@ async def _summarise(step: Step, dropped: list[BaseMessage], key: str) -> str:
     room = min(budget // 8, 1500)
     earlier = [note("summary", step.progress["summary"])] if step.progress["summary"] else []
     # The earlier summary goes in whole: it is all that is left of what came before.
-    text = "\n".join(
-        filter(None, [window.transcript(earlier, room * 2), window.transcript(dropped, budget * 6 // 10)])
-    )
+    text = "\n".join(filter(None, [window.transcript(earlier, room * 2), window.transcript(dropped, budget * 6 // 10)]))
     messages = [
         SystemMessage(_SUMMARISE.format(words=room // 2)),
         note("old", window.as_data("conversation", text)),
@@ -175,7 +163,6 @@ async def _summarise(step: Step, dropped: list[BaseMessage], key: str) -> str:
     if not await step.scope.replayed(f"{key}:failed"):
         try:
             thought = await think(step.scope, step.agent.models, Prompt(messages, "summary"), key)
-            step.use(thought.usage)
             summary = answer_text(thought.message).strip()
         except ModelFailed as error:
             if error.kind not in ("empty", "cut_off", "filtered", "overflow"):

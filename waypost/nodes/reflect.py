@@ -12,7 +12,6 @@ from waypost.memory.history import note
 from waypost.models.contract import Prompt
 from waypost.nodes import guards
 from waypost.nodes.builtins import PLAN, set_plan
-from waypost.nodes.plan import is_at_limit
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Answer, PlanStep, advanced
 from waypost.plain import as_text, shorten
@@ -41,6 +40,8 @@ async def reflect(agent: Spec, end: str, state: AgentState) -> Command[str]:
     progress = step.progress
     if progress["calls"]:
         return Command(goto="approve")
+    if progress["answer"] and progress["answer"]["stage"] == "refused":
+        raise Failed(f"A guard refused the input: {progress['answer']['value']}")
     if progress["answer"] and progress["answer"]["stage"] == "draft":
         await _check_answer(step, progress["answer"])
     if answer := progress["answer"]:
@@ -49,7 +50,7 @@ async def reflect(agent: Spec, end: str, state: AgentState) -> Command[str]:
         _finish(step, answer)
         return Command(update=step.update() | {"output": answer["value"]}, goto=end)
     _look_for_trouble(step)
-    if progress["stuck"] or is_at_limit(step):
+    if progress["stuck"] or step.scope.is_at_limit():
         return Command(update=step.update(), goto="approve")
     if progress["unchecked"] >= CHECK_EVERY:
         await _is_on_track(step, None)
@@ -69,9 +70,7 @@ def _look_for_trouble(step: Step) -> None:
     elif step.messages and step.messages[-1].type != "tool":
         return
     elif progress["repeats"] == NUDGE_REPEATS:
-        step.tell(
-            "nudge", "You are repeating calls and getting the same results. Try another way, or answer."
-        )
+        step.tell("nudge", "You are repeating calls and getting the same results. Try another way, or answer.")
     elif progress["failures"] == NUDGE_FAILURES:
         step.tell(
             "nudge",
@@ -119,9 +118,7 @@ async def _is_on_track(step: Step, answer: Answer | None) -> bool:
     def checked(number: int, each: PlanStep) -> PlanStep:
         if number in check.failed:
             return PlanStep(title=each["title"], state="failed")
-        is_done = number in check.done or (
-            answer is not None and check.on_track and each["state"] != "failed"
-        )
+        is_done = number in check.done or (answer is not None and check.on_track and each["state"] != "failed")
         return PlanStep(title=each["title"], state="done") if is_done else each
 
     set_plan(step, [checked(number, each) for number, each in enumerate(progress["plan"], 1)])
@@ -145,9 +142,7 @@ async def _ask_for_check(step: Step, answer: Answer | None) -> GoalCheck | None:
     goal = [message for message in step.messages if message.id == progress["goal"]]
     parts = {
         "goal": window.transcript(goal, budget // 5),
-        "plan": "\n".join(
-            f"{n}. [{each['state']}] {each['title']}" for n, each in enumerate(progress["plan"], 1)
-        ),
+        "plan": "\n".join(f"{n}. [{each['state']}] {each['title']}" for n, each in enumerate(progress["plan"], 1)),
         "work": "\n".join(
             [progress["summary"], window.transcript(step.messages[-60:], min(budget // 4, 6000))]
         ).strip(),
@@ -155,9 +150,7 @@ async def _ask_for_check(step: Step, answer: Answer | None) -> GoalCheck | None:
     }
     question = "Does the answer meet the goal?" if answer else "Is the work so far on its way to the goal?"
     text = "\n".join(window.as_data(label, part) for label, part in parts.items() if part)
-    prompt = Prompt(
-        [SystemMessage(_CHECK.format(question=question)), note("check", text)], "check", output=GoalCheck
-    )
+    prompt = Prompt([SystemMessage(_CHECK.format(question=question)), note("check", text)], "check", output=GoalCheck)
     if await step.scope.replayed(f"{key}:failed"):
         return None
     try:
@@ -171,11 +164,8 @@ async def _ask_for_check(step: Step, answer: Answer | None) -> GoalCheck | None:
         ):
             raise
         # A model too small to fill in the form can still do the work.
-        step.scope.emit(
-            "check", on_track=None, reason=str(error) or "Time ran out.", final=answer is not None
-        )
+        step.scope.emit("check", on_track=None, reason=str(error) or "Time ran out.", final=answer is not None)
         step.scope.keep(f"{key}:failed", True)
         return None
-    step.use(thought.usage)
     assert isinstance(thought.parsed, GoalCheck)
     return thought.parsed

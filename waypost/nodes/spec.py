@@ -13,10 +13,10 @@ from waypost.attempts.scope import Scope, current_scope
 from waypost.memory.history import note
 from waypost.memory.window import Tally
 from waypost.models.choice import Models
-from waypost.nodes.guards import Guard
+from waypost.nodes.guards import Guard, guarding
 from waypost.nodes.instructions import Instructions
 from waypost.nodes.state import AgentState, Progress
-from waypost.records import Limits, Usage
+from waypost.records import Limits
 from waypost.tools.toolbox import Toolbox, ToolSource
 
 
@@ -73,6 +73,11 @@ class Spec:
     crew: Crew | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
 
+    @property
+    def screens_answer(self) -> bool:
+        """If so, the user must see none of the model's words before a guard or a person has."""
+        return "answer" in self.review or bool(guarding(self.guards, "answer"))
+
 
 class Step:
     """One execution of one node. It works on a copy of the progress, and gathers the messages it adds."""
@@ -94,9 +99,7 @@ class Step:
     @property
     def prompt_budget(self) -> int:
         """The user's limit, or less if the model needs it."""
-        return min(
-            self.agent.limits.prompt_tokens, self.progress["budget"] or self.agent.limits.prompt_tokens
-        )
+        return min(self.agent.limits.prompt_tokens, self.progress["budget"] or self.agent.limits.prompt_tokens)
 
     @property
     def result_room(self) -> int:
@@ -139,19 +142,15 @@ class Step:
     def tell(self, name: str, text: str) -> None:
         self.add(note(f"{self.attempt.run_id}:{self.key(name)}", text))
 
-    def use(self, usage: Usage) -> None:
-        if not self.is_whole_run:
-            self.progress["used"] = (Usage(*self.progress["used"]) + usage).values()
-
     def update(self) -> dict[str, Any]:
-        return (
-            {"progress": self.progress, "messages": self.added} if self.added else {"progress": self.progress}
-        )
+        return {"progress": self.progress, "messages": self.added} if self.added else {"progress": self.progress}
 
 
 def scope_of(agent: Spec) -> Scope:
     scope = current_scope(f"The graph of {agent.name}")
-    if scope.places is None:
-        return scope
-    place = scope.places.graph_place(get_config()["metadata"][TASK_NS])
-    return scope if place == scope.place else replace(scope, place=place, worker=scope.below(agent.name))
+    if scope.places is not None:
+        place = scope.places.graph_place(get_config()["metadata"][TASK_NS])
+        if place != scope.place:
+            scope = replace(scope, place=place, worker=scope.below(agent.name))
+        scope = scope.limited(agent.name, agent.limits)
+    return replace(scope, is_quiet=True) if agent.screens_answer else scope

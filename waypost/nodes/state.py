@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from langchain_core.messages import AnyMessage
 from langgraph.graph.message import add_messages
 
-from waypost.records import StepState, Usage
+from waypost.records import StepState
 
 
 class Proposal(TypedDict):
@@ -36,7 +36,7 @@ class Answer(TypedDict):
 
     value: Any
     message: str | None
-    stage: Literal["draft", "checked", "signed"]
+    stage: Literal["draft", "checked", "signed", "refused"]
     is_changed: bool  # By a guard or a person, so that the message no longer says it.
 
 
@@ -79,7 +79,6 @@ class Progress(TypedDict):
     misses: int
     stuck: tuple[str, str] | None  # What a person is to be asked about, and why.
     asked: int
-    used: list[Any]  # A worker's own usage since its last allowance.
 
 
 def fresh(run_id: str, earlier: Progress | None) -> Progress:
@@ -91,7 +90,7 @@ def fresh(run_id: str, earlier: Progress | None) -> Progress:
         notes=earlier["notes"] if earlier else {}, tasks={}, redone={}, recalled="", offered=None,
         is_long=earlier["is_long"] if earlier else False, summary=earlier["summary"] if earlier else "",
         briefing="", budget=None, recent=[], repeats=0, failures=0, invalid=0, unchecked=0, misses=0,
-        stuck=None, asked=same_run["asked"] if same_run else 0, used=Usage().values(),
+        stuck=None, asked=same_run["asked"] if same_run else 0,
     )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from waypost.errors import InvalidInput
 from waypost.memory.long_term import Memory
+from waypost.runs.dispatcher import CTRL_C
 from waypost.runs.runner import AsyncRunner
 
 if TYPE_CHECKING:
@@ -45,9 +46,7 @@ def block(work: Coroutine[Any, Any, T]) -> T:
     loop = _loop()
     if asyncio._get_running_loop() is loop:
         work.close()
-        raise InvalidInput(
-            "A blocking Runner cannot be used in an async tool or node. Use AsyncRunner there."
-        )
+        raise InvalidInput("A blocking Runner cannot be used in an async tool or node. Use AsyncRunner there.")
     ended: Future[asyncio.Task[T]] = Future()
     tasks: list[asyncio.Task[T]] = []
 
@@ -59,7 +58,7 @@ def block(work: Coroutine[Any, Any, T]) -> T:
     try:
         task = ended.result()
     except KeyboardInterrupt:
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel(CTRL_C))
         ended.result()
         raise
     return task.result()

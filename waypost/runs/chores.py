@@ -24,9 +24,7 @@ class Chores:
         self.handlers: dict[str, Chore] = {}
         self._services = services
 
-    async def due(
-        self, kinds: list[str] | None = None, run_id: str | None = None, limit: int = 100
-    ) -> list[Row]:
+    async def due(self, kinds: list[str] | None = None, run_id: str | None = None, limit: int = 100) -> list[Row]:
         """The chores whose time has come, or whose doer is gone."""
         me = self._services.owner
         one = "" if run_id is None else "AND run_id = :id"
@@ -47,9 +45,7 @@ class Chores:
             sql = f"UPDATE chores SET due_at = :due, owner = :owner, attempts = :attempts WHERE {_ONE} AND attempts = :seen"
             return tx.run(sql, due=tx.now + seconds, owner=owner, attempts=attempts, seen=seen, **which)
 
-        if not await db.write(
-            partial(postpone, CLAIM_SECONDS, self._services.owner.id, attempts - 1), "chore"
-        ):
+        if not await db.write(partial(postpone, CLAIM_SECONDS, self._services.owner.id, attempts - 1), "chore"):
             return
         try:
             await self.handlers[chore["kind"]](chore["run_id"], chore["seq"])
@@ -57,12 +53,8 @@ class Chores:
             pass  # The run was erased.
         except Exception as error:
             later = "It will be tried again." if attempts < ATTEMPTS else "It is given up."
-            logger.warning(
-                "After run %s, %s failed: %s %s", chore["run_id"], chore["kind"], describe(error), later
-            )
+            logger.warning("After run %s, %s failed: %s %s", chore["run_id"], chore["kind"], describe(error), later)
             if attempts < ATTEMPTS:
-                await db.write(
-                    partial(postpone, FIRST_WAIT_SECONDS * 3 ** (attempts - 1), None, attempts), "chore"
-                )
+                await db.write(partial(postpone, FIRST_WAIT_SECONDS * 3 ** (attempts - 1), None, attempts), "chore")
                 return
         await db.write(lambda tx: tx.run(f"DELETE FROM chores WHERE {_ONE}", **which), "chore")

@@ -52,21 +52,15 @@ def check(request: Request, decision: Decision, definition: "Definition | None",
             f"Use {' or '.join(verbs)}{how}."
         )
     edited = decision.verb == "approve" and decision.value is not None
-    if (allowed := (request.schema or {}).get(DECISIONS)) and (
-        "edit" if edited else decision.verb
-    ) not in allowed:
+    if (allowed := (request.schema or {}).get(DECISIONS)) and ("edit" if edited else decision.verb) not in allowed:
         raise InvalidInput(f"Request {request.id} allows only: {', '.join(allowed)}.")
     if edited and (request.schema is None or not isinstance(decision.value, dict)):
-        raise InvalidInput(
-            f"Request {request.id} takes {'no args' if request.schema is None else 'args as a dict'}."
-        )
+        raise InvalidInput(f"Request {request.id} takes {'no args' if request.schema is None else 'args as a dict'}.")
     if request.schema is not None and (edited or decision.verb == "answer"):
         try:
             _check_value(request, decision.value, definition)
         except InvalidInput as error:
-            raise InvalidInput(
-                f"That does not fit request {request.id}, which stays open: {error}."
-            ) from None
+            raise InvalidInput(f"That does not fit request {request.id}, which stays open: {error}.") from None
 
 
 def apply(run: RunTx, request_id: str, decision: Decision, definition: "Definition | None") -> None:
@@ -88,13 +82,11 @@ def _apply_to_call(run: RunTx, request: Request, decision: Decision) -> None:
         case "rejected":
             ledger.refuse(run, request.key, "rejected", decision.value)
         case "happened":
-            ledger.finish(
-                run, call, "done", decision.value, note="A person confirmed that this call happened."
-            )
+            ledger.finish(run, call, "done", decision.value, note="A person confirmed that this call happened.")
         case "abandon":
             ledger.finish(run, call, "abandoned", "It may have happened; a person chose not to find out.")
         case "retry":
-            ledger.update(run, request.key, state="ready", tries=0, result=dumps(None))
+            ledger.update(run, request.key, state="ready", result=dumps(None))
 
 
 def _check_open(request: Request, now: float) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from waypost.runs.driver import Drive, Driver
 
 
+CTRL_C = "Ctrl-C"
+"""The message with which the blocking runner cancels a call."""
 POLL_SECONDS = 0.2
 CLOSE_GRACE_SECONDS = 5.0
 CHORE_GRACE_SECONDS = 30.0
@@ -108,13 +110,13 @@ class Dispatcher(Reader):
 
     async def _go_on(self, run_id: str, here: bool = True) -> Run:
         """Drive a run, or if another owner has it, wait for that one."""
-        if here and (self.queue is None or (await self._row(run_id))["workflow"] in self.workflows):
+        here = here and (self.queue is None or (await self._row(run_id))["workflow"] in self.workflows)
+        if here and not self.is_closed:
             drive = self.driver.launch(run_id)
             try:
                 await asyncio.shield(drive.task)
-            except asyncio.CancelledError:
-                drive.stop("paused", 0)
-                await asyncio.wait([drive.task])
+            except asyncio.CancelledError as cause:
+                await _let_go(drive, cause)
                 raise
         run = await self.get(run_id)
         return await self.wait(run_id) if run.status in ("queued", "running") and not self.is_closed else run
@@ -126,14 +128,14 @@ class Dispatcher(Reader):
         return await self.get(run_id)
 
     async def _dispatch(self, run_id: str) -> None:
+        if self.is_closed:
+            return
         if self.queue is None:
             self.driver.launch(run_id)
         elif (row := await self._row(run_id))["status"] in ("queued", "running"):
             await self.queue.put(row)
 
-    async def _follow(
-        self, run_id: str, after: int | None, *, tokens: bool, here: bool
-    ) -> AsyncIterator[Event]:
+    async def _follow(self, run_id: str, after: int | None, *, tokens: bool, here: bool) -> AsyncIterator[Event]:
         def look(tx: Tx) -> tuple[Row, list[Event], bool]:
             row = find_run(tx, run_id)
             is_due = row["status"] == "queued" or lifecycle.is_orphan(row, tx.now, self.services.owner)
@@ -181,11 +183,7 @@ class Dispatcher(Reader):
         drive = self._drive_of(run["id"])
         if drive and run["status"] == "cancelled":
             drive.lose()
-        elif (
-            run["status"] == "queued"
-            and not self.is_closed
-            and any(event.data.get("late") for event in events)
-        ):
+        elif run["status"] == "queued" and not self.is_closed and any(event.data.get("late") for event in events):
             self.services.spawn(self._dispatch(run["id"]))
 
     async def _after_drive(self, run_id: str) -> None:
@@ -198,9 +196,24 @@ class Dispatcher(Reader):
 
         await learn_from(self.services, self._registry, run_id)
 
+    async def _stream(self, run_id: str) -> AsyncIterator[Event]:
+        try:
+            async for event in self._follow(run_id, 0, tokens=True, here=True):
+                yield event
+        except asyncio.CancelledError as cause:
+            if drive := self._drive_of(run_id):
+                await _let_go(drive, cause)
+            raise
+
     def _drive_of(self, run_id: str) -> "Drive | None":
         """Without making a driver, which would load LangGraph."""
         return self.driver.drives.get(run_id) if "driver" in vars(self) else None
+
+
+async def _let_go(drive: "Drive", cause: asyncio.CancelledError) -> None:
+    """Nobody waits for this drive any more. Only a person's Ctrl-C means that nobody else should take it up."""
+    drive.stop("paused" if CTRL_C in cause.args else "queued", 0)
+    await asyncio.wait([drive.task])
 
 
 def _in_order(events: list[Event], tokens: list[Event]) -> list[Event]:

@@ -12,9 +12,10 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphDrained
 
-from waypost.attempts.attempt import Attempt
+from waypost.attempts.attempt import Attempt, under_way
 from waypost.attempts.branches import Branches
 from waypost.attempts.halts import Failed, Parked, Stopped
+from waypost.attempts.meter import METER
 from waypost.attempts.scope import Scope, current
 from waypost.attempts.services import Services
 from waypost.errors import Incompatible, ModelFailed, StorageError, WaypostError, describe
@@ -61,9 +62,7 @@ class Drive:
 
 
 class Driver:
-    def __init__(
-        self, services: Services, registry: Registry, afterwards: Callable[[str], Awaitable[None]]
-    ) -> None:
+    def __init__(self, services: Services, registry: Registry, afterwards: Callable[[str], Awaitable[None]]) -> None:
         self.drives: dict[str, Drive] = {}
         self.ending: dict[str, Drive] = {}
         """Drives that have let go of their runs, and are doing what comes afterwards."""
@@ -90,9 +89,7 @@ class Driver:
         while self.drives:
             await asyncio.wait([drive.task for drive in self.drives.values()], timeout=0.05)
         if self.ending:
-            _, unfinished = await asyncio.wait(
-                [drive.task for drive in self.ending.values()], timeout=chore_grace
-            )
+            _, unfinished = await asyncio.wait([drive.task for drive in self.ending.values()], timeout=chore_grace)
             for task in unfinished:
                 task.cancel()
         if self._heartbeat:
@@ -120,6 +117,8 @@ class Driver:
     async def _attempt(self, run_id: str, drive: Drive) -> None:
         services = self._services
 
+        meters: dict[str, bytes] = {}
+
         def claim(run: RunTx) -> tuple[Row, Definition, bytes | None, float] | None:
             definition = self._registry.for_run(run.tx, run)
             is_new = run["fence"] == 0
@@ -128,13 +127,16 @@ class Driver:
             if not is_new:
                 lifecycle.check_code(run, definition)
             spent = spending.today(run.tx, run["user_id"]) if services.settings.gateway.daily_budget else 0.0
+            sql = "SELECT name, data FROM run_values WHERE run_id = :id AND name LIKE :name"
+            for kept in () if is_new else run.tx.all(sql, id=run_id, name=f"%{METER}"):
+                meters[kept["name"]] = bytes(kept["data"])
             return run, definition, read_value(run.tx, run_id, "input"), spent
 
         if (claimed := await services.store.change(run_id, claim, "claim")) is None:
             return
         row, definition, stored, spent = claimed
         attempt = drive.attempt = Attempt(services, row, definition.limits)
-        attempt.journal.spent_today = spent
+        attempt.journal.spent_today, attempt.stored_meters = spent, meters
         if drive.stop_as:
             attempt.stop(drive.stop_as)
         info = AttemptInfo(
@@ -147,6 +149,7 @@ class Driver:
             row["fence"],
         )
         try:
+            under_way.add(attempt)
             with trace_attempt(services.settings.telemetry, info) as trace:
                 attempt.traced = trace.enabled
 
@@ -162,6 +165,7 @@ class Driver:
             logger.info("Run %s has another owner now, or was cancelled.", run_id)
         finally:
             drive.attempt = None
+            under_way.discard(attempt)
 
     async def _advance(self, drive: Drive, attempt: Attempt, definition: Definition, stored: bytes) -> bool:
         """Advance the graph, then release the run. False if a decision came meanwhile."""
@@ -189,9 +193,7 @@ class Driver:
                 learns = definition.learns and attempt.user is not None and not self._services.record
                 await commit(lambda run: lifecycle.complete(run, learns), "release")
             case Parked():
-                return await commit(
-                    lambda run: lifecycle.park(run, error.request_ids, attempt.stop_as), "release"
-                )
+                return await commit(lambda run: lifecycle.park(run, error.request_ids, attempt.stop_as), "release")
             case Stopped() | GraphDrained():
                 await commit(lambda run: lifecycle.stop(run, attempt.stop_as or "paused"), "release")
             case _:
@@ -232,9 +234,7 @@ class Driver:
             await asyncio.sleep(min(lease / 3, HEARTBEAT_SECONDS))
             held = {run_id: (drive, drive.attempt) for run_id, drive in self.drives.items() if drive.attempt}
             try:
-                rows = (
-                    {row["id"]: row for row in await services.store.db.write(renew, "lease")} if held else {}
-                )
+                rows = {row["id"]: row for row in await services.store.db.write(renew, "lease")} if held else {}
             except StorageError as error:
                 logger.warning("Leases were not renewed: %s", error)
                 continue

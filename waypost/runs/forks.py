@@ -41,18 +41,14 @@ async def fork(
     parent, base, settings, stored, turns = await services.store.db.read(look)
     refuse_own_nodes(base, "a fork", allow_nodes)
     if type(at) is not int or not 0 <= at <= len(turns):
-        raise InvalidInput(
-            f"Run {run_id} has {len(turns)} turns, so a fork can keep 0 to {len(turns)}, not {at!r}."
-        )
+        raise InvalidInput(f"Run {run_id} has {len(turns)} turns, so a fork can keep 0 to {len(turns)}, not {at!r}.")
     says = input if at else None
     if says is not None and not (isinstance(base, Agent) and isinstance(says, str) and says.strip()):
         raise InvalidInput(
             "Only an agent takes an input after its first turn, as text. Fork at 0 to replace the input."
         )
     if says is not None and at == len(turns) and parent["status"] == "completed":
-        raise InvalidInput(
-            f"Run {run_id} ends with turn {at}. Keep fewer turns, or start a new run on its thread."
-        )
+        raise InvalidInput(f"Run {run_id} ends with turn {at}. Keep fewer turns, or start a new run on its thread.")
     if isinstance(model, str):
         settings = (settings or {}) | {"model": model}
     definition = base.at(settings)

@@ -12,6 +12,7 @@ from waypost.errors import InvalidInput
 from waypost.graphs.agent import Agent
 from waypost.memory.history import is_note
 from waypost.memory.learning import Lesson, learn
+from waypost.memory.window import FROM_A_PERSON
 from waypost.models.contract import Prompt, Reply
 from waypost.nodes.builtins import ASK
 from waypost.plain import as_text
@@ -56,9 +57,7 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
             reply = await services.gateway.ask(agent.spec.models, prompt, caller)
             # Only its figures: the prompt and the reply quote memories, which must not outlive `forget`.
             used = {name: getattr(reply.usage, name) for name in ("input_tokens", "output_tokens", "cost")}
-            caller.emit(
-                "model", purpose=prompt.purpose, model=reply.model, seconds=time.monotonic() - began, **used
-            )
+            caller.emit("model", purpose=prompt.purpose, model=reply.model, seconds=time.monotonic() - began, **used)
             return reply
         finally:
             await services.store.change(run_id, record, "learn")
@@ -80,26 +79,18 @@ def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Less
         id=run_id,
     )
     # By id, so that a message which a guard masked counts only as masked.
-    own = {
-        m.id: m
-        for each in found
-        if each["worker"] is None
-        for m in [blobs.decode_message(bytes(each["data"]))]
-    }
+    own = {m.id: m for each in found if each["worker"] is None for m in [blobs.decode_message(bytes(each["data"]))]}
     said = [
         str(message.text)
         for message in own.values()
         if (message.type == "human" and not is_note(message))
         or (
-            message.type == "tool"
-            and message.name == ASK
-            and "ref" not in message.response_metadata
+            message.name == ASK
+            and FROM_A_PERSON in message.response_metadata
             and getattr(message, "status", "") == "success"
         )
     ]
-    wanted = {
-        tool.name: tuple(tool.remember) for agent in agents for tool in agent.spec.toolbox.by_name.values()
-    }
+    wanted = {tool.name: tuple(tool.remember) for agent in agents for tool in agent.spec.toolbox.by_name.values()}
     fields = [
         (call.tool, kept)
         for call in views.tool_calls(tx, run_id)
@@ -107,7 +98,5 @@ def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Less
         if (kept := {name: call.result[name] for name in wanted.get(call.tool, ()) if name in call.result})
     ]
     answer = as_text(next((m.text for m in reversed(own.values()) if m.type == "ai"), ""))
-    lesson = Lesson(
-        run_id, row["user_id"], json.loads(row["thread"]), said, answer, fields, row["created_at"]
-    )
+    lesson = Lesson(run_id, row["user_id"], json.loads(row["thread"]), said, answer, fields, row["created_at"])
     return next((agent for agent in agents if agent.spec.memory), None), lesson

@@ -40,9 +40,7 @@ def revive(run: RunTx, definition: "Definition | None", me: Owner) -> None:
     """Make a run ready to be claimed, if it has anywhere to go."""
     status = run["status"]
     if status == "cancelled":
-        raise InvalidInput(
-            f"Run {run.id} was cancelled, which is final. Start a new run on its thread, or fork it."
-        )
+        raise InvalidInput(f"Run {run.id} was cancelled, which is final. Start a new run on its thread, or fork it.")
     if status == "completed":
         return
     if status == "running" and run["owner"] != me.id and not is_orphan(run, run.tx.now, me):
@@ -67,10 +65,10 @@ def revive(run: RunTx, definition: "Definition | None", me: Owner) -> None:
 
 def claim(run: RunTx, me: Owner, lease: float) -> bool:
     """Take the run if it is due. The new fence shuts out every earlier owner."""
+    if run["status"] == "waiting":
+        requests.expire(run)
     was = run["status"]
-    if not (
-        was == "queued" or (was == "running" and run["owner"] == me.id) or is_orphan(run, run.tx.now, me)
-    ):
+    if not (was == "queued" or (was == "running" and run["owner"] == me.id) or is_orphan(run, run.tx.now, me)):
         return False
     if run["pause"]:
         run.move("paused")
@@ -110,9 +108,7 @@ def fail(run: RunTx, error: str, kind: str) -> None:
     """Requests leave the inbox, and a resume asks them afresh. An unknown outcome still needs its answer."""
     requests.close_open(run, keep_unknown=True)
     if plan := loads(run["plan"]):
-        run.set(
-            plan=dumps([step | {"state": "failed"} if step["state"] == "running" else step for step in plan])
-        )
+        run.set(plan=dumps([step | {"state": "failed"} if step["state"] == "running" else step for step in plan]))
     run.set(error=searchable(error))
     run.move("failed", error=error, kind=kind)
 
@@ -144,14 +140,11 @@ def due(tx: Tx, me: Owner, workflows: list[str] | None, limit: int) -> list[Row]
     gone = {owner: me.is_gone(owner) for owner in {row["owner"] for row in running}}
     orphans = [row for row in running if row["lease_until"] <= tx.now or gone[row["owner"]]]
     return (
-        orphans
-        + tx.all(f"{select} ORDER BY created_at LIMIT :limit", status="queued", names=workflows, limit=limit)
+        orphans + tx.all(f"{select} ORDER BY created_at LIMIT :limit", status="queued", names=workflows, limit=limit)
     )[:limit]
 
 
 def overdue(tx: Tx) -> list[str]:
     """The runs that have a request past its time."""
-    rows = tx.all(
-        "SELECT DISTINCT run_id FROM requests WHERE state = 'open' AND expires_at <= :now", now=tx.now
-    )
+    rows = tx.all("SELECT DISTINCT run_id FROM requests WHERE state = 'open' AND expires_at <= :now", now=tx.now)
     return [row["run_id"] for row in rows]

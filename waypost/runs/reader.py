@@ -41,9 +41,7 @@ class Reader:
 
     async def get(self, run_id: str) -> Run:
         """A run as it stands, or `NotFound`."""
-        return await self._read(
-            lambda tx: views.as_runs(tx, [find_run(tx, run_id)], partial(self._content, tx))[0]
-        )
+        return (await self._runs(lambda tx: views.as_runs(tx, [find_run(tx, run_id)], partial(self._content, tx))))[0]
 
     async def runs(
         self,
@@ -73,7 +71,7 @@ class Reader:
             rows = views.list_runs(tx, filters, find_run(tx, before) if before else None, limit)
             return views.as_runs(tx, rows, later)
 
-        return await self._read(read)
+        return await self._runs(read)
 
     async def pending(self, user: str | None = None, *, limit: int | None = None) -> list[Request]:
         """The inbox: open requests across all runs, oldest first."""
@@ -114,6 +112,14 @@ class Reader:
         from waypost.telemetry.tracing import trace_url
 
         return await asyncio.to_thread(trace_url, self.services.settings.telemetry, link)
+
+    async def _runs(self, read: Callable[[Tx], list[Run]]) -> list[Run]:
+        """A run whose last request has run out of time is due, not waiting."""
+        found = await self._read(read)
+        if any(run.status == "waiting" and not run.pending for run in found):
+            await self._expire()
+            return await self._read(read)
+        return found
 
     async def _trace_link(self, run_id: str) -> Any:
         sql = "SELECT data FROM events WHERE run_id = :id AND type = 'trace' ORDER BY seq DESC LIMIT 1"

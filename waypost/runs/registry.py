@@ -45,9 +45,7 @@ class Registry:
     def named(self, name: str) -> "Definition":
         if name not in self.by_name:
             has = f"It has: {', '.join(self.by_name)}." if self.by_name else "It has none."
-            raise NotFound(
-                f"This runner has no workflow {name!r}. {has} Pass it to Runner(...), or give --app."
-            )
+            raise NotFound(f"This runner has no workflow {name!r}. {has} Pass it to Runner(...), or give --app.")
         return self.by_name[name]
 
     def for_run(self, tx: Tx, row: Row) -> "Definition":

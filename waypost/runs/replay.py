@@ -39,11 +39,7 @@ class Difference:
     what: str
 
     def __str__(self) -> str:
-        return (
-            f"Turn {self.turn} ({self.key}): {self.what}"
-            if self.key
-            else f"After turn {self.turn}: {self.what}"
-        )
+        return f"Turn {self.turn} ({self.key}): {self.what}" if self.key else f"After turn {self.turn}: {self.what}"
 
 
 @dataclass(frozen=True)
@@ -63,11 +59,13 @@ class Replay:
 
 
 class _Record:
-    def __init__(self, calls: list[ModelCall], asked: list[Request], is_whole: bool) -> None:
+    def __init__(self, calls: list[ModelCall], asked: list[Request], ran: set[str], is_whole: bool) -> None:
         self.left = {call.key: call for call in calls}
         self.matched: dict[str, ModelCall] = {}
         self.difference: Difference | None = None
-        self._limits = {request.key: request.args for request in asked if request.key.startswith("limit:")}
+        self._limits = {request.key: request.args for request in asked if request.about == "limit" and request.args}
+        self._gated = {request.key: request for request in asked if request.kind == "approval"}
+        self._ran = ran
         self._is_whole = is_whole
 
     @property
@@ -88,8 +86,13 @@ class _Record:
             return Failed("The record ends here.")
         return self.differs(key, f"Today's code makes {what} that the record does not have.")
 
-    def limit_met(self, grants: int, turns: int) -> str | None:
-        met = self._limits.get(f"limit:{grants}")
+    def compare_gate(self, key: str, tool: str, is_gated: bool) -> None:
+        was_gated = key in self._gated and self._gated[key].reason.startswith(f"{tool} needs approval")
+        if is_gated != was_gated and (was_gated or key in self._ran):
+            raise self.differs(key, f"This call to {tool} {'now needs' if is_gated else 'no longer needs'} approval.")
+
+    def limit_met(self, key: str, turns: int) -> str | None:
+        met = self._limits.get(key)
         return met["limit"] if met and turns >= met["turns"] else None
 
     def differs(self, key: str, what: str, *, is_next_turn: bool = False) -> Exception:
@@ -101,13 +104,12 @@ async def replay(services: Services, registry: Registry, run_id: str, allow_node
     def look(tx: Tx) -> tuple[Row, Definition, _Record, copies.Tables, Any]:
         row = find_run(tx, run_id)
         definition = registry.for_run(tx, row)
-        record = _Record(
-            replies.rebuild(tx, row), views.requests_of(tx, run_id), row["status"] == "completed"
-        )
+        asked = views.requests_of(tx, run_id)
+        # A fork inherits its parent's calls without their requests.
+        ran = {call.key for call in views.tool_calls(tx, run_id) if call.attempt and not row["fork"]}
+        record = _Record(replies.rebuild(tx, row), asked, ran, row["status"] == "completed")
         stored = read_value(tx, run_id, "output") if row["status"] == "completed" else None
-        output = stored and definition.codec.decode(
-            stored, blobs.read(tx, row["thread_id"], blobs.refs_in(stored))
-        )
+        output = stored and definition.codec.decode(stored, blobs.read(tx, row["thread_id"], blobs.refs_in(stored)))
         return row, definition, record, copies.snapshot(tx, row), output
 
     row, definition, record, tables, output = await services.store.db.read(look)
@@ -137,11 +139,9 @@ async def replay(services: Services, registry: Registry, run_id: str, allow_node
                     f"The output differs: {_diff(as_text(_gist(output)), as_text(_gist(finished.output)))}",
                 )
         except Exception as error:
-            why = (
-                "waits for a person"
-                if isinstance(error, Parked)
-                else f"fails: {describe(error.error if isinstance(error, Failed) and isinstance(error.error, Exception) else error)}"
-            )
+            cause = error.error if isinstance(error, Failed) else error
+            why = f"fails: {cause if isinstance(cause, str) else describe(cause)}"
+            why = "waits for a person." if isinstance(error, Parked) else why
             if row["status"] == "completed" or record.left:
                 record.differs("", f"Today's code {why}")
         if attempt.writes:
@@ -186,11 +186,11 @@ def _said(message: BaseMessage) -> str:
 
 def _gist(output: Any) -> Any:
     """A graph's state without its messages' ids, which differ each time."""
-    if isinstance(output, dict) and isinstance(output.get("messages"), list):
-        output = output | {
-            "messages": [_said(m) if isinstance(m, BaseMessage) else m for m in output["messages"]]
-        }
-    return plain(output)
+    if isinstance(output, dict):
+        return {str(key): _gist(value) for key, value in output.items()}
+    if isinstance(output, list | tuple):
+        return [_gist(value) for value in output]
+    return _said(output) if isinstance(output, BaseMessage) else plain(output)
 
 
 def _diff(before: str, after: str) -> str:

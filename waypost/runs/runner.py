@@ -68,7 +68,7 @@ class AsyncRunner(Dispatcher):
     # Starting
 
     async def run(self, workflow: "str | Definition", input: Any, **options: Unpack[RunOptions]) -> Run:
-        """Drive a new run to its next stop. Cancelling this call, as Ctrl-C does, pauses the run."""
+        """Drive a new run to its next stop. Cancelling this call stops the run at a checkpoint."""
         return await self._go_on(await self._create(workflow, input, options))
 
     async def start(self, workflow: "str | Definition", input: Any, **options: Unpack[RunOptions]) -> Run:
@@ -83,7 +83,7 @@ class AsyncRunner(Dispatcher):
     ) -> AsyncIterator[Event]:
         """Start a run, and yield its events and tokens until its next stop."""
         run_id = await self._create(workflow, input, options)
-        async for event in self._follow(run_id, 0, tokens=True, here=True):
+        async for event in self._stream(run_id):
             yield event
 
     # Deciding
@@ -125,7 +125,8 @@ class AsyncRunner(Dispatcher):
 
     async def resume(self, run_id: str, *, wait: bool = True) -> Run:
         """Go on with a paused or failed run, or take over from a dead owner."""
-        if (drive := self._drive_of(run_id)) and drive.stop_as:
+        if (drive := self._drive_of(run_id)) and (drive.stop_as or (await self._row(run_id))["pause"]):
+            drive.stop("paused", None)
             await asyncio.wait([drive.task])
         me = self.services.owner
 
@@ -139,9 +140,7 @@ class AsyncRunner(Dispatcher):
 
     async def pause(self, run_id: str) -> Run:
         """Ask a run to stop before its next call. This returns at once; `wait` returns when it has stopped."""
-        await self.services.store.change(
-            run_id, lambda run: lifecycle.pause(run, self.services.owner), "pause"
-        )
+        await self.services.store.change(run_id, lambda run: lifecycle.pause(run, self.services.owner), "pause")
         if drive := self._drive_of(run_id):
             drive.stop("paused", None)
         return await self.get(run_id)
@@ -196,9 +195,7 @@ class AsyncRunner(Dispatcher):
         forked = await fork(self.services, self._registry, run_id, at, input, model, allow_nodes)
         return await self._go_on(forked) if wait else await self._leave(forked)
 
-    async def feedback(
-        self, run_id: str, score: float, *, comment: str | None = None, by: str | None = None
-    ) -> None:
+    async def feedback(self, run_id: str, score: float, *, comment: str | None = None, by: str | None = None) -> None:
         """Rate a run. Versions are compared on the mean, and LangSmith gets it if the run was traced."""
         if not isinstance(score, int | float) or isinstance(plain(score), str):
             raise InvalidInput(f"A score is a number, such as 1 for good and 0 for bad, not {score!r}.")
@@ -242,12 +239,8 @@ class AsyncRunner(Dispatcher):
     async def _create(self, workflow: "str | Definition", input: Any, options: RunOptions) -> str:
         self._check_open()
         if unknown := sorted(options.keys() - RunOptions.__annotations__.keys()):
-            raise InvalidInput(
-                f"A run has no option {unknown[0]}. It takes: {', '.join(RunOptions.__annotations__)}."
-            )
-        definition = (
-            self._registry.named(workflow) if isinstance(workflow, str) else self._registry.add(workflow)
-        )
+            raise InvalidInput(f"A run has no option {unknown[0]}. It takes: {', '.join(RunOptions.__annotations__)}.")
+        definition = self._registry.named(workflow) if isinstance(workflow, str) else self._registry.add(workflow)
         prepare = partial(starting.prepare, self.services, definition, input, **options)
         new = await self._registry.first_in_thread(definition, prepare)
         return await self.services.store.change(
@@ -273,11 +266,14 @@ class AsyncRunner(Dispatcher):
         await self.services.store.change(
             request.run_id, lambda run: decisions.apply(run, request.id, decision, definition), "decision"
         )
-        return (
-            await self._go_on(request.run_id, definition is not None)
-            if wait
-            else await self._leave(request.run_id)
-        )
+        if not wait:
+            return await self._leave(request.run_id)
+        try:
+            return await self._go_on(request.run_id, definition is not None)
+        except Incompatible:
+            if decision.state == "approved" or decision.verb == "answer":
+                raise
+            return await self.get(request.run_id)  # A no stands, though other calls keep the run from going on.
 
     def _code_for(self, tx: Tx, row: Row, to_drive: bool) -> "Definition | None":
         """A run's code. Lacking it is an error only if nobody else would drive the run."""

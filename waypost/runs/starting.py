@@ -45,14 +45,9 @@ def new_id() -> str:
 
 def check_name(what: str, value: object) -> None:
     if not (
-        isinstance(value, str)
-        and value.strip()
-        and value == searchable(value)
-        and len(value.encode()) <= MAX_NAME
+        isinstance(value, str) and value.strip() and value == searchable(value) and len(value.encode()) <= MAX_NAME
     ):
-        raise InvalidInput(
-            f"{what}={shorten(repr(value), 60)} cannot be used. Give text of 1 to {MAX_NAME:,} bytes."
-        )
+        raise InvalidInput(f"{what}={shorten(repr(value), 60)} cannot be used. Give text of 1 to {MAX_NAME:,} bytes.")
 
 
 def check_size(services: Services, what: str, size: int) -> None:
@@ -85,9 +80,7 @@ def prepare(
         if value is not None and not (isinstance(value, str) and len(value) <= 100 * MAX_NAME):
             raise InvalidInput(f"{what}= must be text of at most {100 * MAX_NAME:,} characters.")
     if not isinstance(context := {} if context is None else context, Mapping):
-        raise InvalidInput(
-            f"context= must be a dict, not a {type(context).__name__}. Clients belong in Runner(deps=)."
-        )
+        raise InvalidInput(f"context= must be a dict, not a {type(context).__name__}. Clients belong in Runner(deps=).")
     context = plain(context)
     check_size(services, "The context", len(dumps(context).encode()))
     check_size(services, "The input", len(input) if isinstance(input, str) else 0)
@@ -111,18 +104,14 @@ def prepare(
         settings=settings,
         id=run_id,
         start_key=None if key is None else digest(user, thread_column(key)),
-        start_digest=None
-        if key is None
-        else digest(definition.name, gist, thread and thread_column(thread), context),
+        start_digest=None if key is None else digest(definition.name, gist, thread and thread_column(thread), context),
     )
 
 
 def _gist(accepted: Any) -> Any:
     """The input without the ids that its messages were given."""
     if isinstance(accepted, dict) and isinstance(said := accepted.get("messages"), list):
-        said = [
-            [m.type, m.content, getattr(m, "tool_calls", None)] if hasattr(m, "content") else m for m in said
-        ]
+        said = [[m.type, m.content, getattr(m, "tool_calls", None)] if hasattr(m, "content") else m for m in said]
         accepted = accepted | {"messages": said}
     return plain(accepted)
 
@@ -147,15 +136,11 @@ def insert(tx: Tx, new: NewRun) -> Row:
         tx.lock(f"key:{new.start_key}")
         if same := tx.one("SELECT * FROM runs WHERE start_key = :key FOR UPDATE", key=new.start_key):
             if same["start_digest"] != new.start_digest:
-                raise InvalidInput(
-                    f"That key already started run {same['id']}, with another input. Use a new key."
-                )
+                raise InvalidInput(f"That key already started run {same['id']}, with another input. Use a new key.")
             return same
     thread = thread_id(new.user, new.thread)
     tx.lock(f"thread:{thread}")
-    last = tx.one(
-        "SELECT * FROM runs WHERE thread_id = :id ORDER BY position DESC LIMIT 1 FOR UPDATE", id=thread
-    )
+    last = tx.one("SELECT * FROM runs WHERE thread_id = :id ORDER BY position DESC LIMIT 1 FOR UPDATE", id=thread)
     if last and last["status"] not in ENDED:
         raise _busy(tx, last)
     if last and last["status"] == "failed":

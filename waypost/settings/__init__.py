@@ -94,9 +94,7 @@ def _advice(text: str, error: str) -> str:
     if place := re.search(r"line (\d+), column (\d+)", error):
         line, column = map(int, place.groups())
         if not (found := text.split("\n")[line - 1][column - 1 : column]).isascii():
-            return (
-                f"That is a {unicodedata.name(found, 'special character').lower()}: type it again in ASCII."
-            )
+            return f"That is a {unicodedata.name(found, 'special character').lower()}: type it again in ASCII."
     return "Correct that line."
 
 

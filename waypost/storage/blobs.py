@@ -31,9 +31,7 @@ def unpack(data: bytes) -> Any:
 
 def encode_message(message: "BaseMessage") -> bytes:
     fields = message.__dict__ | (message.__pydantic_extra__ or {})
-    return pack(
-        {name: value for name, value in fields.items() if value not in (None, {}, []) or name == "content"}
-    )
+    return pack({name: value for name, value in fields.items() if value not in (None, {}, []) or name == "content"})
 
 
 @cache
@@ -59,9 +57,7 @@ def read(tx: Tx, thread_id: str, refs: Iterable[str]) -> dict[str, bytes]:
     wanted = set(refs)
     if not wanted:
         return {}
-    rows = tx.all(
-        "SELECT ref, data FROM blobs WHERE thread_id = :id AND ref IN :refs", id=thread_id, refs=list(wanted)
-    )
+    rows = tx.all("SELECT ref, data FROM blobs WHERE thread_id = :id AND ref IN :refs", id=thread_id, refs=list(wanted))
     if len(rows) < len(wanted):
         raise StorageError("A stored message is missing from the database. Restore it from a backup.")
     return {row["ref"]: bytes(row["data"]) for row in rows}

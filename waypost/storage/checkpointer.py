@@ -138,9 +138,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
             "parent": config["configurable"].get("checkpoint_id"),
             "run_id": self._run_id,
             "step": metadata.get("step", 0),
-            "data": self._codec.encode(
-                checkpoint["channel_values"], shelf, checkpoint=rest, metadata=metadata
-            ),
+            "data": self._codec.encode(checkpoint["channel_values"], shelf, checkpoint=rest, metadata=metadata),
         }
         return lambda tx: tx.run(_PUT, **row)
 
@@ -165,9 +163,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
             checkpoint=extra["checkpoint"] | {"channel_values": values},
             metadata=extra["metadata"],
             parent_config=row["parent_id"] and self._config(row["thread_id"], row["ns"], row["parent_id"]),
-            pending_writes=[
-                (w["task_id"], w["channel"], self._codec.decode(bytes(w["data"]))) for w in writes
-            ],
+            pending_writes=[(w["task_id"], w["channel"], self._codec.decode(bytes(w["data"]))) for w in writes],
         )
 
 

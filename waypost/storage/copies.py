@@ -17,7 +17,7 @@ _OWN_VALUES = ("input", "version", "output")
 
 def snapshot(tx: Tx, run: Row) -> Tables:
     """All that the run began with and all that it was told, as rows of a run that has not started."""
-    params = {"id": run["id"], "thread": run["thread_id"], "position": run["position"]}
+    params = {"id": run["id"], "thread": run["thread_id"], "position": run["position"], "meters": "%:meter"}
 
     def rows(table: str, where: str) -> list[dict[str, Any]]:
         return [dict(row) for row in tx.all(f"SELECT * FROM {table} WHERE {where}", **params)]  # type: ignore[call-overload]
@@ -39,11 +39,9 @@ def snapshot(tx: Tx, run: Row) -> Tables:
         "blobs": rows("blobs", "thread_id = :thread"),
         "checkpoints": rows("checkpoints", before),
         "checkpoint_writes": rows("checkpoint_writes", before),
-        "run_values": rows("run_values", "run_id = :id AND name <> 'output'"),
+        "run_values": rows("run_values", "run_id = :id AND name <> 'output' AND name NOT LIKE :meters"),
         # A replay goes down into each task again, unless it is one that was given up.
-        "calls": rows(
-            "calls", f"(run_id = :id OR run_id IN ({_EARLIER})) AND (kind = 'tool' OR state = 'failed')"
-        ),
+        "calls": rows("calls", f"(run_id = :id OR run_id IN ({_EARLIER})) AND (kind = 'tool' OR state = 'failed')"),
         "replies": rows("replies", "run_id = :id"),
         "requests": [_inheritable(row) for row in rows("requests", "run_id = :id")],
     }
@@ -68,17 +66,14 @@ def fork(run: RunTx, parent: Row, cut: int) -> None:
     decided = [
         row | own | {"id": request_id(run.id, row["key"], row["kind"], row["attempt"])}
         for row in tables["requests"]
-        if row["seq"] < cut and row["state"] != "open" and row["about"] not in ("call", "limit")
+        if row["seq"] < cut and row["state"] != "open" and row["about"] not in ("call", "limit", "step")
     ]
     insert(
         tx,
-        {
-            table: [row | thread for row in tables[table]]
-            for table in ("blobs", "checkpoints", "checkpoint_writes")
-        }
+        {table: [row | thread for row in tables[table]] for table in ("blobs", "checkpoints", "checkpoint_writes")}
         | {
             "run_values": [
-                row | own for row in tables["run_values"] if cut and row["name"] not in _OWN_VALUES
+                row | own for row in tables["run_values"] if row["seq"] < cut and row["name"] not in _OWN_VALUES
             ],
             "calls": [row | own | thread for row in settled],
             "replies": [row | own for row in tables["replies"] if row["seq"] < cut],

@@ -1,7 +1,8 @@
 """The checkpointer of a run: every write goes through the owner's journal, and so past its fence."""
 
-from collections.abc import Sequence
-from typing import Any
+import asyncio
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -15,11 +16,14 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import Interrupt
 
+from waypost.errors import InvalidInput
 from waypost.storage.blobs import Shelf
 from waypost.storage.checkpointer import Checkpointer, Stored
 from waypost.storage.database import Tx
 from waypost.storage.journal import Journal
 from waypost.storage.states import Codec
+
+T = TypeVar("T")
 
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
 _TASK = "thread_id = :thread AND ns = :ns AND checkpoint_id = :id"
@@ -38,6 +42,7 @@ class FencedCheckpointer(Checkpointer):
     def __init__(self, journal: Journal, codec: Codec, *, prefix: str = "", buffered: bool) -> None:
         super().__init__(journal.store.db, codec)
         self._journal = journal
+        self._loop = asyncio.get_running_loop()
         self._run_id = journal.run_id
         self._prefix = prefix
         self._buffered = buffered
@@ -103,6 +108,25 @@ class FencedCheckpointer(Checkpointer):
                         self._journal.shelf.forget(item)
             self._stage_writes(config, writes, task_id, task_path)
             await self._journal.flush("writes")
+
+    # A subgraph that a sync node invokes calls these from that node's thread.
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._from_thread(self.aget_tuple(config))
+
+    def put(self, *args: Any, **kwargs: Any) -> RunnableConfig:
+        return self._from_thread(self.aput(*args, **kwargs))
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        self._from_thread(self.aput_writes(config, writes, task_id, task_path))
+
+    def _from_thread(self, work: Coroutine[Any, Any, T]) -> T:
+        if asyncio._get_running_loop() is self._loop:
+            work.close()
+            raise InvalidInput("A subgraph's invoke() in an async node would stall the run. Await its ainvoke().")
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def stopped(self) -> list[Interrupt]:
         """The graph has returned: stage its pauses and errors, and give the pauses.

@@ -44,9 +44,7 @@ def get(run: RunTx, key: str) -> Row:
     return row
 
 
-def enter(
-    run: RunTx, intent: Intent, state: str, *, owner: str | None = None, note: str | None = None
-) -> None:
+def enter(run: RunTx, intent: Intent, state: str, *, owner: str | None = None, note: str | None = None) -> None:
     begun = int(state == "started")
     run.tx.run(
         "INSERT INTO calls (run_id, thread_id, key, kind, worker, tool, effect, args, proposed, digest, "
@@ -67,9 +65,13 @@ def enter(
 
 def update(run: RunTx, key: str, **columns: Any) -> None:
     changes = ", ".join(f"{name} = :{name}" for name in columns)
-    run.tx.run(
-        f"UPDATE calls SET {changes} WHERE run_id = :run_id AND key = :key", run_id=run.id, key=key, **columns
-    )
+    run.tx.run(f"UPDATE calls SET {changes} WHERE run_id = :run_id AND key = :key", run_id=run.id, key=key, **columns)
+
+
+def reopen(run: RunTx, key: str) -> None:
+    """Let a call that failed with no effect be made again."""
+    if get(run, key)["state"] == "failed":
+        update(run, key, state="ready", tries=0)
 
 
 def ancestors(run: RunTx) -> dict[str, str]:
@@ -92,15 +94,11 @@ def refuse(run: RunTx, key: str, state: str, reason: str | None = None) -> Row:
     return get(run, key)
 
 
-def finish(
-    run: RunTx, call: Row, state: str, result: Any, *, note: str | None = None, **data: Any
-) -> str | None:
+def finish(run: RunTx, call: Row, state: str, result: Any, *, note: str | None = None, **data: Any) -> str | None:
     """Store a call's outcome, and return all of its notes. This settles a request about an unknown outcome."""
     seconds = data.pop("seconds", None)
     notes = " ".join(filter(None, [call["note"], note])) or None
-    update(
-        run, call["key"], state=state, result=dumps(result), note=notes and searchable(notes), seconds=seconds
-    )
+    update(run, call["key"], state=state, result=dumps(result), note=notes and searchable(notes), seconds=seconds)
     event = f"{call['kind']}_finished"
     run.emit(event, call["worker"], key=call["key"], tool=call["tool"], state=state, seconds=seconds, **data)
     if call["state"] == "unknown":

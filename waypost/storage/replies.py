@@ -67,10 +67,7 @@ def find(tx: Tx, run_id: str, thread_id: str, key: str) -> Row | None:
 
 def rebuild(tx: Tx, run: Row, key: str | None = None) -> list[ModelCall]:
     """A run's model calls in order, or just the one with `key`."""
-    rows = {
-        row["key"]: row
-        for row in tx.all("SELECT * FROM replies WHERE run_id = :id ORDER BY seq", id=run["id"])
-    }
+    rows = {row["key"]: row for row in tx.all("SELECT * FROM replies WHERE run_id = :id ORDER BY seq", id=run["id"])}
 
     def prompt_of(link: str | None) -> list[str]:
         parts = []

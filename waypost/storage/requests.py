@@ -57,9 +57,7 @@ def as_request(row: Row) -> Request:
 def find(tx: Tx, request_id: str) -> Request:
     row = tx.one(f"{SELECT} WHERE id = :id", id=searchable(request_id))
     if row is None:
-        raise NotFound(
-            f"There is no request {shorten(str(request_id), 60)!r}. `waypost inbox` lists the open ones."
-        )
+        raise NotFound(f"There is no request {shorten(str(request_id), 60)!r}. `waypost inbox` lists the open ones.")
     return as_request(row)
 
 
@@ -101,9 +99,7 @@ def ask(run: RunTx, asked: Ask) -> Request:
     earlier = _latest(run, asked.key, asked.kind)
     attempt = earlier["attempt"] + 1 if earlier else 0
     new_id = request_id(run.id, asked.key, asked.kind, attempt)
-    seq = run.emit(
-        "request", asked.worker, request=new_id, kind=asked.kind, about=asked.about, tool=asked.tool
-    )
+    seq = run.emit("request", asked.worker, request=new_id, kind=asked.kind, about=asked.about, tool=asked.tool)
     run.tx.run(
         "INSERT INTO requests (id, run_id, key, kind, about, workflow, user_id, reason, state, worker, tool, "
         "args, schema, attempt, seq, created_at, expires_at) VALUES (:id, :run_id, :key, :kind, :about, "
@@ -174,9 +170,7 @@ def spend(run: RunTx, request: Request) -> None:
 
 
 def reword(run: RunTx, request: Request, reason: str) -> None:
-    run.tx.run(
-        "UPDATE requests SET reason = :reason WHERE id = :id", id=request.id, reason=searchable(reason)
-    )
+    run.tx.run("UPDATE requests SET reason = :reason WHERE id = :id", id=request.id, reason=searchable(reason))
 
 
 def expire(run: RunTx) -> None:

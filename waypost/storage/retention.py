@@ -11,9 +11,7 @@ _BY_THREAD = ("checkpoints", "checkpoint_writes", "blobs", "threads", "runs")
 
 def delete_threads(tx: Tx, thread_ids: list[str]) -> int:
     """Returns the number of runs deleted."""
-    runs = [
-        row["id"] for row in tx.all("SELECT id FROM runs WHERE thread_id IN :ids FOR UPDATE", ids=thread_ids)
-    ]
+    runs = [row["id"] for row in tx.all("SELECT id FROM runs WHERE thread_id IN :ids FOR UPDATE", ids=thread_ids)]
     for table in _BY_RUN:
         tx.run(f"DELETE FROM {table} WHERE run_id IN :ids", ids=runs)
     for table in _BY_THREAD:
@@ -57,9 +55,7 @@ def erase(tx: Tx, user: str) -> int:
         tx.run(f"DELETE FROM {table} WHERE user_id = :user", user=user)
     tx.run("DELETE FROM sessions WHERE token_id IN (SELECT id FROM tokens WHERE name = :user)", user=user)
     tx.run("DELETE FROM tokens WHERE name = :user", user=user)
-    rows = tx.all(
-        "SELECT DISTINCT thread_id FROM runs WHERE user_id = :user LIMIT :batch", user=user, batch=BATCH
-    )
+    rows = tx.all("SELECT DISTINCT thread_id FROM runs WHERE user_id = :user LIMIT :batch", user=user, batch=BATCH)
     threads = sorted(row["thread_id"] for row in rows)
     for thread in threads:
         tx.lock(f"thread:{thread}")

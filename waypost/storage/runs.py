@@ -74,10 +74,11 @@ class RunTx:
 
     def put_value(self, name: str, data: bytes) -> None:
         self.tx.run(
-            "INSERT INTO run_values (run_id, name, data) VALUES (:id, :name, :data) "
+            "INSERT INTO run_values (run_id, name, seq, data) VALUES (:id, :name, :seq, :data) "
             "ON CONFLICT (run_id, name) DO UPDATE SET data = excluded.data",
             id=self.id,
             name=name,
+            seq=self["events"],
             data=data,
         )
 

@@ -4,9 +4,15 @@ from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+import ormsgpack
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.serde.jsonplus import (
+    EXT_CONSTRUCTOR_KW_ARGS,
+    EXT_CONSTRUCTOR_SINGLE_ARG,
+    EXT_PYDANTIC_V2,
+    JsonPlusSerializer,
+)
 
 from waypost.errors import Incompatible, InvalidInput
 from waypost.storage.blobs import Shelf, pack, unpack
@@ -28,10 +34,22 @@ class Codec:
     A value of any other class is an error. If `lenient`, for readers without the code, it loads as its fields.
     """
 
-    def __init__(self, types: Iterable[tuple[str, ...] | type] = (), *, lenient: bool = False) -> None:
+    def __init__(self, types: Iterable[type] = (), *, lenient: bool = False) -> None:
         self.types = list(types)
         self.serde = JsonPlusSerializer(allowed_msgpack_modules=self.types or None)
         self._lenient = lenient
+        # LangGraph finds a class by its name in its module, where one defined in a function is not.
+        self._local = {(cls.__module__, cls.__name__): cls for cls in self.types if cls.__qualname__ != cls.__name__}
+        if self._local:
+            self._usual = self.serde._unpack_ext_hook
+            self.serde = JsonPlusSerializer(allowed_msgpack_modules=self.types, __unpack_ext_hook__=self._rebuild)
+
+    def _rebuild(self, code: int, data: bytes) -> Any:
+        if code in (EXT_PYDANTIC_V2, EXT_CONSTRUCTOR_KW_ARGS, EXT_CONSTRUCTOR_SINGLE_ARG):
+            module, name, value, *_ = ormsgpack.unpackb(data, ext_hook=self._rebuild, option=ormsgpack.OPT_NON_STR_KEYS)
+            if cls := self._local.get((module, name)):
+                return cls(value) if code == EXT_CONSTRUCTOR_SINGLE_ARG else cls(**value)
+        return self._usual(code, data)
 
     def encode(self, value: Any, shelf: Shelf | None = None, **extra: Any) -> bytes:
         """With a shelf, the lists of messages at the top of a dict go there. `extra` is stored beside."""
@@ -48,9 +66,7 @@ class Codec:
             ) from None
         return pack([refs, kind, data])
 
-    def decode(
-        self, data: bytes, blobs: Mapping[str, bytes] | None = None, shelf: Shelf | None = None
-    ) -> Any:
+    def decode(self, data: bytes, blobs: Mapping[str, bytes] | None = None, shelf: Shelf | None = None) -> Any:
         return self.decode_with_extra(data, blobs or {}, shelf or Shelf())[0]
 
     def decode_with_extra(self, data: bytes, blobs: Mapping[str, bytes], shelf: Shelf) -> tuple[Any, Any]:

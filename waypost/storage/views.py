@@ -24,9 +24,7 @@ def as_runs(tx: Tx, rows: Sequence[Row], content: Callable[[Row], Callable[[], C
     pending: dict[str, list[Request]] = defaultdict(list)
     ids = [row["id"] for row in rows if row["status"] not in ("completed", "cancelled")]
     if ids:
-        for found in tx.all(
-            f"{requests.SELECT} WHERE run_id IN :ids AND state = 'open' ORDER BY seq", ids=ids
-        ):
+        for found in tx.all(f"{requests.SELECT} WHERE run_id IN :ids AND state = 'open' ORDER BY seq", ids=ids):
             if not requests.is_overdue(request := requests.as_request(found), tx.now):
                 pending[request.run_id].append(request)
     return [
@@ -104,10 +102,7 @@ def inbox(tx: Tx, user: str | None, limit: int | None) -> list[Request]:
 
 
 def requests_of(tx: Tx, run_id: str) -> list[Request]:
-    return [
-        requests.as_request(row)
-        for row in tx.all(f"{requests.SELECT} WHERE run_id = :id ORDER BY seq", id=run_id)
-    ]
+    return [requests.as_request(row) for row in tx.all(f"{requests.SELECT} WHERE run_id = :id ORDER BY seq", id=run_id)]
 
 
 def tool_calls(tx: Tx, run_id: str, keys: list[str] | None = None) -> list[ToolCall]:
@@ -133,9 +128,7 @@ def tool_calls(tx: Tx, run_id: str, keys: list[str] | None = None) -> list[ToolC
 
 def events(tx: Tx, run: Row, after: int) -> list[Event]:
     """A run's events. They are stored as references, and filled in here from what they refer to."""
-    rows = tx.all(
-        "SELECT * FROM events WHERE run_id = :id AND seq > :seq ORDER BY seq", id=run["id"], seq=after
-    )
+    rows = tx.all("SELECT * FROM events WHERE run_id = :id AND seq > :seq ORDER BY seq", id=run["id"], seq=after)
     data = [loads(row["data"]) for row in rows]
     keys = [each["key"] for each in data if "key" in each and "tool" in each]
     calls = {call.key: call for call in tool_calls(tx, run["id"], keys)} if keys else {}

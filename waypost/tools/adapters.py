@@ -8,7 +8,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_function
 from pydantic import BaseModel, ValidationError
 
-from waypost.errors import InvalidInput, ToolError
+from waypost.errors import Abandoned, InvalidInput, ToolError
 from waypost.plain import as_text
 from waypost.tools.definition import Tool
 from waypost.tools.schemas import Checked, ModelParameters, Parameters, SchemaParameters
@@ -54,9 +54,7 @@ def from_langchain(original: BaseTool) -> Tool:
         return _result(await original.ainvoke(request(args)))
 
     is_async = getattr(original, "coroutine", type(original)._arun is not BaseTool._arun)
-    return Tool(
-        original.name, original.description, acall if is_async else call, _AsGiven(parameters, original)
-    )
+    return Tool(original.name, original.description, acall if is_async else call, _AsGiven(parameters, original))
 
 
 def _result(reply: Any) -> Any:
@@ -71,7 +69,7 @@ def to_langchain(tool: Tool) -> BaseTool:
     async def call(**args: Any) -> str:
         try:
             return as_text(await tool.ainvoke(args))
-        except (ToolError, InvalidInput) as error:
+        except (ToolError, Abandoned, InvalidInput) as error:
             raise ToolException(str(error)) from None
 
     return StructuredTool(

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, get_args, overload
+from typing import Any, Literal, TypedDict, Unpack, get_args, overload
 
 from langchain_core.tools import BaseTool
 
+from waypost.attempts.attempt import Attempt, under_way
 from waypost.attempts.scope import current
 from waypost.errors import Forbidden, InvalidInput
 from waypost.plain import digest
@@ -17,9 +18,6 @@ from waypost.records import Effect
 from waypost.settings.gateway import valid_rate
 from waypost.tools import schemas
 from waypost.tools.schemas import Parameters, SchemaParameters
-
-if TYPE_CHECKING:
-    from waypost.attempts.attempt import Attempt
 
 inside_tool: ContextVar[bool] = ContextVar("waypost_inside_tool", default=False)
 
@@ -39,7 +37,7 @@ class ToolContext:
     idempotency_key: str = ""
 
     @classmethod
-    def of(cls, attempt: "Attempt", key: str = "") -> "ToolContext":
+    def of(cls, attempt: Attempt, key: str = "") -> "ToolContext":
         idempotency_key = key and digest(attempt.run_id, key)
         return cls(
             attempt.user,
@@ -126,15 +124,15 @@ class Tool:
             raise InvalidInput(f"Tool {self.name}: {problem}.")
 
     def _problem(self) -> str | None:
+        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
+            return "a function with `yield` does nothing when it is called. Return its result instead"
         if self.effect not in get_args(Effect):
             return f'effect={self.effect!r} is not known. Use "read", "idempotent" or "write"'
         if not (isinstance(self.approval, bool) or callable(self.approval)):
             return f"approval={self.approval!r} is neither a bool nor a function of the arguments"
         for name in ("timeout", "expires", "cache", "concurrency"):
             value = getattr(self, name)
-            if (value is not None or name == "timeout") and not (
-                isinstance(value, int | float) and value > 0
-            ):
+            if (value is not None or name == "timeout") and not (isinstance(value, int | float) and value > 0):
                 return f"{name}={value!r} must be a number above 0"
         if not (isinstance(self.retries, int) and self.retries >= 0):
             return f"retries={self.retries!r} must be a whole number, 0 or more"
@@ -164,10 +162,14 @@ class Tool:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """In a workflow's node this is `invoke` or `ainvoke`. Outside a run it is the plain function."""
         if inside_tool.get() and self.approval:
-            raise Forbidden(
-                f"{self.name} needs approval, so another tool cannot call it. Give it to the agent."
-            )
+            raise Forbidden(f"{self.name} needs approval, so another tool cannot call it. Give it to the agent.")
         if current.get() is None:
+            if under_way and not inside_tool.get() and (self.effect != "read" or self.approval):
+                raise Forbidden(
+                    f"{self.name} was called from a thread that belongs to no run, so it would pass the gate and the "
+                    "ledger. In a node, use asyncio.to_thread or LangChain's ContextThreadPoolExecutor. "
+                    f"For the bare function, call {self.name}.function."
+                )
             return self.function(*args, **kwargs)
         named = dict(zip(self.parameters.schema["properties"], args, strict=False)) | kwargs
         if len(named) < len(args) + len(kwargs):
@@ -185,7 +187,7 @@ class Tool:
         """Call from a sync node of a workflow."""
         from waypost.tools.from_nodes import blocking
 
-        return blocking(f"{self.name}.ainvoke({{...}})", lambda: self.ainvoke(args))
+        return blocking(f"Calling {self.name}", f"{self.name}.ainvoke({{...}})", lambda: self.ainvoke(args))
 
     def as_langchain(self) -> BaseTool:
         """For `create_agent` or a `ToolNode` inside a workflow. The gate and the ledger still apply."""
@@ -251,9 +253,7 @@ def tool(
     remember: the fields of the result that an agent with memory keeps.
     """
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise InvalidInput(
-            f"tool() has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}."
-        )
+        raise InvalidInput(f"tool() has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}.")
     if fn is None:
         return lambda later: tool(later, name=name, description=description, schema=schema, **options)
     if isinstance(fn, BaseTool):

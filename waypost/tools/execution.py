@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from copy import deepcopy
 from typing import Any
 
 from waypost.attempts.halts import Failed
@@ -28,12 +29,12 @@ async def propose(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> C
         context = ToolContext.of(scope.attempt, key) if callable(tool.approval) else None
         gated = tool.approval
         if callable(gated):
-            gated = bool(
-                await consult(scope.attempt, gated, PREDICATE_SECONDS, dict(checked.values), context)
-            )
+            gated = bool(await consult(scope.attempt, gated, PREDICATE_SECONDS, deepcopy(checked.values), context))
     except Exception as error:
         gated = True
         reason += f" Its approval rule raised {mask_secrets(shorten(plain(describe(error)), 300))}."
+    if record := scope.attempt.services.record:
+        record.compare_gate(key, tool.name, bool(gated))
     return Call(key, scope.worker, tool, args, checked, reason if gated else None)
 
 
@@ -100,9 +101,7 @@ async def _perform(scope: Scope, call: Call, skip: bool) -> Outcome | Held:
                 await attempt.sleep(reads.backoff(scope, tries))
 
 
-async def _admit(
-    scope: Scope, call: Call, *, may_begin: bool, skip: bool
-) -> Outcome | Held | Ready | Begun | InDoubt:
+async def _admit(scope: Scope, call: Call, *, may_begin: bool, skip: bool) -> Outcome | Held | Ready | Begun | InDoubt:
     attempt = scope.attempt
     owner = attempt.services.owner.id if may_begin else None
     try:
@@ -113,9 +112,7 @@ async def _admit(
 
 async def _attempt(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
     if call.tool.effect == "read":
-        return await writes.store(
-            scope, call, begun, await reads.read(scope, call.tool, begun.checked, call.key)
-        )
+        return await writes.store(scope, call, begun, await reads.read(scope, call.tool, begun.checked, call.key))
     return await writes.write(scope, call, begun)
 
 
@@ -124,9 +121,7 @@ async def _take_slot(scope: Scope, tool: Tool, stack: AsyncExitStack) -> None:
     while True:
         try:
             # In short waits, so that a pause or the run's time limit is noticed.
-            return await stack.enter_async_context(
-                controls.slot(f"tool:{tool.name}", tool.rate, tool.concurrency, 2)
-            )
+            return await stack.enter_async_context(controls.slot(f"tool:{tool.name}", tool.rate, tool.concurrency, 2))
         except Throttled as error:
             await _bide(scope, error.retry_after or 0)
 
@@ -139,7 +134,6 @@ async def _wait_for_breaker(scope: Scope, tool: Tool, seconds: float) -> None:
 
 async def _bide(scope: Scope, seconds: float) -> None:
     """Wait with nothing begun, so that a crash meanwhile leaves no doubt."""
-    meter = scope.attempt.meter
-    await scope.attempt.sleep(min(seconds, meter.seconds_left))
-    if meter.seconds_left <= 0:
+    await scope.attempt.sleep(min(seconds, scope.seconds_left))
+    if scope.seconds_left <= 0:
         await scope.within_limits()

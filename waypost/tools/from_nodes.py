@@ -2,25 +2,29 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from langgraph.errors import GraphBubbleUp
 
 from waypost.attempts.places import Task, next_call
 from waypost.attempts.scope import Scope, current_scope
-from waypost.errors import Forbidden, InvalidInput, Rejected, ToolError
+from waypost.errors import Abandoned, Forbidden, InvalidInput, Rejected, ToolError
 from waypost.plain import plain
 from waypost.tools.definition import Tool
 from waypost.tools.execution import perform, propose
 from waypost.tools.gate import Held
 
 T = TypeVar("T")
+_ERRORS = {"rejected": Rejected, "expired": Rejected, "abandoned": Abandoned}
+_roomy: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
     # The key is taken now, not when the call is awaited, so that `gather` numbers calls as they are written.
     scope, _, task, key = next_call(f"Calling {tool.name}")
-    return minding(task, _call(scope, tool, plain(args), key))
+    return minding(task, _call(scope, task, tool, plain(args), key))
 
 
 async def minding(task: Task, work: Awaitable[T]) -> T:
@@ -32,11 +36,9 @@ async def minding(task: Task, work: Awaitable[T]) -> T:
         raise
 
 
-async def _call(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> Any:
+async def _call(scope: Scope, task: Task, tool: Tool, args: dict[str, Any], key: str) -> Any:
     if not tool.allows(scope.attempt.roles):
-        raise Forbidden(
-            f"{tool.name} needs one of the roles {', '.join(tool.roles)}. Start the run with roles=."
-        )
+        raise Forbidden(f"{tool.name} needs one of the roles {', '.join(tool.roles)}. Start the run with roles=.")
     try:
         call = await propose(scope, tool, args, key)
     except InvalidInput as error:
@@ -46,20 +48,31 @@ async def _call(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> Any
         await scope.wait([outcome.request_id])
     if outcome.state == "done":
         return outcome.result
-    raise (Rejected if outcome.state in ("rejected", "expired") else ToolError)(
-        f"{tool.name}: {outcome.result}"
-    )
+    if outcome.state == "failed":
+        task.refusals.append(key)
+    raise _ERRORS.get(outcome.state, ToolError)(f"{tool.name}: {outcome.result}")
 
 
-def blocking(instead: str, begin: Callable[[], Awaitable[T]]) -> T:
+def _make_room(loop: asyncio.AbstractEventLoop) -> None:
+    """Sync nodes wait in the loop's default pool, and what they wait for may need it too, if only for DNS.
+
+    A bounded pool would deadlock under a wide fan-out, so the loop gets one that makes threads as needed.
+    """
+    if loop not in _roomy:
+        _roomy.add(loop)
+        loop.set_default_executor(ThreadPoolExecutor(max_workers=2**20, thread_name_prefix="waypost-node"))
+
+
+def blocking(what: str, instead: str, begin: Callable[[], Awaitable[T]]) -> T:
     """From a sync node, which LangGraph runs in a thread, wait for work on the run's event loop."""
-    loop = current_scope(instead).attempt.loop
+    loop = current_scope(what).attempt.loop
     try:
         asyncio.get_running_loop()
     except RuntimeError:
         work = begin()
 
         async def wait() -> T:
+            _make_room(loop)
             return await work
 
         return asyncio.run_coroutine_threadsafe(wait(), loop).result()

@@ -68,9 +68,7 @@ class InDoubt:
     row: Row
 
 
-def admit(
-    run: RunTx, call: Call, owner: str | None, *, skip: bool = False
-) -> Outcome | Held | Ready | Begun | InDoubt:
+def admit(run: RunTx, call: Call, owner: str | None, *, skip: bool = False) -> Outcome | Held | Ready | Begun | InDoubt:
     """Move a call on as far as it may go. Without an `owner` it does not begin.
 
     `skip` says that an earlier write of its turn did not happen, so that it runs only if a person approves it.
@@ -125,9 +123,7 @@ def doubt(run: RunTx, tool: Tool, row: Row, why: str) -> Request:
     if row["state"] != "unknown":
         ledger.update(run, row["key"], state="unknown", result=dumps(why))
     args, schema = loads(row["args"]), tool.parameters.schema
-    return requests.ask(
-        run, Ask(row["key"], "unknown_outcome", "call", why, row["worker"], tool.name, args, schema)
-    )
+    return requests.ask(run, Ask(row["key"], "unknown_outcome", "call", why, row["worker"], tool.name, args, schema))
 
 
 def _is_safe_to_repeat(tool: Tool, row: Row) -> bool:
@@ -140,24 +136,18 @@ def _admit_new(run: RunTx, call: Call, owner: str | None, skip: bool) -> Outcome
     tool = call.tool
     what = digest(tool.name, call.checked.canonical, size=8)
     proposed = digest(tool.name, call.args, size=8)
-    intent = Intent(
-        call.key, "tool", call.worker, tool.name, tool.effect, call.args, proposed, what, tool.signature
-    )
+    intent = Intent(call.key, "tool", call.worker, tool.name, tool.effect, call.args, proposed, what, tool.signature)
     is_free = not tool.approval and (tool.effect == "read" or tool.repeatable)
     twins = [] if is_free else ledger.twins(run, what)
     here = {twin["state"] for twin in twins if twin["run_id"] == run.id}
     if here & {"rejected", "expired"}:
         ledger.enter(run, intent, "rejected")
         row = ledger.get(run, call.key)
-        return _end(
-            run, row, "rejected", "This same call was already rejected in this run. Do not try it again."
-        )
+        return _end(run, row, "rejected", "This same call was already rejected in this run. Do not try it again.")
     if skip and not call.gate and tool.effect != "read":
         return Outcome("skipped")
     if twins:
-        here |= {
-            "done" for twin in twins if twin["state"] == "done" and twin["run_id"] in ledger.ancestors(run)
-        }
+        here |= {"done" for twin in twins if twin["state"] == "done" and twin["run_id"] in ledger.ancestors(run)}
     reasons = [call.gate, None if tool.effect == "read" or tool.repeatable else _repeat(tool, twins, here)]
     if reason := " ".join(filter(None, reasons)):
         ledger.enter(run, intent, "held", note=reason)
@@ -184,9 +174,7 @@ def _repeat(tool: Tool, twins: list[Row], here: set[str]) -> str | None:
 def _admit_held(run: RunTx, call: Call, row: Row, owner: str | None) -> Outcome | Held | Ready | Begun:
     tool = call.tool
     schema = tool.parameters.schema
-    asked = Ask(
-        call.key, "approval", "call", row["note"], call.worker, tool.name, call.args, schema, tool.expires
-    )
+    asked = Ask(call.key, "approval", "call", row["note"], call.worker, tool.name, call.args, schema, tool.expires)
     request = requests.ask(run, asked)
     if request.state == "open":
         return Held(request.id)
@@ -195,9 +183,7 @@ def _admit_held(run: RunTx, call: Call, row: Row, owner: str | None) -> Outcome 
     return outcome_of(ledger.refuse(run, call.key, request.state, request.value))
 
 
-def _begin(
-    run: RunTx, call: Call, row: Row, owner: str | None, args: dict[str, Any]
-) -> Outcome | Ready | Begun:
+def _begin(run: RunTx, call: Call, row: Row, owner: str | None, args: dict[str, Any]) -> Outcome | Ready | Begun:
     if owner is None:
         return Ready()
     checked, note = call.checked, None

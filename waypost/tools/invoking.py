@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from langgraph.errors import GraphInterrupt
 from waypost.attempts.attempt import Attempt
 from waypost.attempts.scope import current
 from waypost.attempts.threads import is_async
-from waypost.errors import InvalidInput, ToolError, describe
+from waypost.errors import ToolError, describe
 from waypost.plain import as_text, plain, shorten
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.tracing import span
@@ -44,7 +45,8 @@ async def invoke(attempt: Attempt, tool: Tool, checked: Checked, key: str, funct
     services, context = attempt.services, ToolContext.of(attempt, key)
     function = function or tool.function
     takes = tool.context_names if function is tool.function else _context_names(function, tool)
-    values = checked.values if checked.raw is None else checked.raw
+    # A copy, so that a tool which changes its arguments does not change the call, or its next attempt.
+    values = deepcopy(checked.values if checked.raw is None else checked.raw)
     bound = partial(function, **(values | dict.fromkeys(takes, context)))
     proceed = partial(services.threads.call, bound, is_async=is_async(function), patience=tool.timeout)
     began = time.monotonic()
@@ -70,8 +72,8 @@ async def invoke(attempt: Attempt, tool: Tool, checked: Checked, key: str, funct
         return ending("broke", _safe(describe(error)), is_passing=_is_passing(error))
     try:
         value = plain(result)
-    except (InvalidInput, RecursionError) as error:
-        problem = f"its result is lost. {error}"
+    except Exception as error:
+        problem = f"its result is lost. {_safe(describe(error))}"
         if tool.effect == "read":
             return ending("refused", f"The call ran, but {problem}")
         return ending("returned", f"The call succeeded, but {problem}")
@@ -85,9 +87,7 @@ async def consult(attempt: Attempt, function: Callable[..., Any], timeout: float
     """Call a predicate, a guard or `verify` with as many of `args` as it takes."""
     parameters = inspect.signature(function).parameters.values()
     if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        args = args[
-            : sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
-        ]
+        args = args[: sum(_is_to_fill(each, is_first=not number) for number, each in enumerate(parameters))]
     token = current.set(None)
     try:
         async with asyncio.timeout(timeout):
@@ -95,6 +95,13 @@ async def consult(attempt: Attempt, function: Callable[..., Any], timeout: float
             return await attempt.services.threads.call(call, is_async=is_async(function), patience=timeout)
     finally:
         current.reset(token)
+
+
+def _is_to_fill(parameter: inspect.Parameter, *, is_first: bool) -> bool:
+    """One with a default of its own keeps it, as `limit` in `lambda args, limit=100`, unless it is the context."""
+    is_context = parameter.name in ("ctx", "context") or "ToolContext" in str(parameter.annotation)
+    is_positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    return is_positional and (parameter.default is parameter.empty or is_first or is_context)
 
 
 def _context_names(function: Callable[..., Any], tool: Tool) -> list[str]:
@@ -108,7 +115,5 @@ def _safe(text: str) -> str:
 
 def _is_passing(error: BaseException) -> bool:
     """Known by name, so that no HTTP client has to be imported to recognise its errors."""
-    status = getattr(error, "status_code", None) or getattr(
-        getattr(error, "response", None), "status_code", None
-    )
+    status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
     return status in _PASSING_STATUS or any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)

@@ -13,9 +13,7 @@ from waypost.tools.toolbox import ToolSource
 class KnowledgeSearch(ToolSource):
     def __init__(self, knowledge: Knowledge) -> None:
         if not isinstance(knowledge, Knowledge):
-            raise InvalidInput(
-                f'knowledge= takes a Knowledge, such as Knowledge("docs/"), not {knowledge!r}.'
-            )
+            raise InvalidInput(f'knowledge= takes a Knowledge, such as Knowledge("docs/"), not {knowledge!r}.')
         self._knowledge = knowledge
 
     async def tools(self, attempt: Attempt) -> Sequence[Tool]:

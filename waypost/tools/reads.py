@@ -16,9 +16,7 @@ STALE_SECONDS = 86_400
 
 
 def backoff(scope: Scope, tries: int) -> float:
-    return float(
-        min(scope.attempt.services.settings.gateway.backoff * 2 ** (tries - 1), 10) * random.uniform(0.5, 1)
-    )
+    return float(min(scope.attempt.services.settings.gateway.backoff * 2 ** (tries - 1), 10) * random.uniform(0.5, 1))
 
 
 async def breaker_wait(scope: Scope, tool: Tool) -> float:
@@ -30,9 +28,7 @@ async def breaker_record(scope: Scope, tool: Tool, ending: Ending) -> None:
     services = scope.attempt.services
     policy = services.settings.gateway.tool_breaker
     ok = ending.how != "broke"
-    if change := await services.controls.breaker_record(
-        f"tool:{tool.name}", policy, ok=ok, seconds=ending.seconds
-    ):
+    if change := await services.controls.breaker_record(f"tool:{tool.name}", policy, ok=ok, seconds=ending.seconds):
         scope.emit("breaker", name=f"tool:{tool.name}", state=change)
 
 
@@ -53,9 +49,7 @@ async def read(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
 
     ending = await _with_retries(scope, tool, checked, key)
     if ending.how == "returned" and name:
-        await controls.cache_put(
-            name, dumps({"at": time.time(), "value": ending.value}).encode(), keep, attempt.user
-        )
+        await controls.cache_put(name, dumps({"at": time.time(), "value": ending.value}).encode(), keep, attempt.user)
     if ending.how != "broke":
         return ending
     if tool.fallback == "stale" and kept:
@@ -76,7 +70,7 @@ async def _with_retries(scope: Scope, tool: Tool, checked: Checked, key: str) ->
         ending = await _once(scope, tool, checked, key)
         await breaker_record(scope, tool, ending)
         tries += 1
-        if not ending.is_passing or tries > tool.retries or scope.attempt.meter.seconds_left <= 0:
+        if not ending.is_passing or tries > tool.retries or scope.seconds_left <= 0:
             return ending
         scope.emit("retry", tool=tool.name, error=ending.value)
         await scope.attempt.sleep(backoff(scope, tries))

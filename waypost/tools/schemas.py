@@ -4,6 +4,8 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
 from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -59,9 +61,7 @@ class ModelParameters:
         _refuse_booleans_as_numbers(args, self.schema)
         parsed = self.parse(args)
         values = {name: getattr(parsed, field) for field, name in self._names.items()}
-        canonical = parsed.model_dump(
-            mode="json", by_alias=True, exclude_unset=True, exclude_defaults=True, warnings=False
-        )
+        canonical = parsed.model_dump(by_alias=True, exclude_unset=True, exclude_defaults=True, warnings=False)
         return Checked(values | (parsed.model_extra or {}), _canonical(canonical))
 
     @property
@@ -89,9 +89,7 @@ def check_against(schema: Mapping[str, Any], value: Any) -> None:
     _raise_problems(_validator(_rewrite(schema, _closed), "the request"), value)
 
 
-def from_function(
-    function: Callable[..., Any], owner: str, injected: type
-) -> tuple[ModelParameters, list[str]]:
+def from_function(function: Callable[..., Any], owner: str, injected: type) -> tuple[ModelParameters, list[str]]:
     """A function's parameters, and the names of those annotated `injected`, which models do not see."""
     fields: dict[str, Any] = {}
     names: dict[str, str] = {}
@@ -123,7 +121,9 @@ def from_function(
 
 
 def signature_of(function: Callable[..., Any], owner: str) -> inspect.Signature:
-    signature = inspect.signature(function)
+    # What a partial has bound is the author's, perhaps a key: a model must neither see it nor replace it.
+    whole, bound = inspect.signature(function), function.keywords if isinstance(function, partial) else {}
+    signature = whole.replace(parameters=[each for name, each in whole.parameters.items() if name not in bound])
     scope = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
     try:
         hints = typing.get_type_hints(
@@ -135,9 +135,7 @@ def signature_of(function: Callable[..., Any], owner: str) -> inspect.Signature:
         raise InvalidInput(
             f"Tool {owner} has an annotation that cannot be resolved ({error}). Define the type at module level."
         ) from None
-    return signature.replace(
-        parameters=[p.replace(annotation=hints[n]) for n, p in signature.parameters.items()]
-    )
+    return signature.replace(parameters=[p.replace(annotation=hints[n]) for n, p in signature.parameters.items()])
 
 
 def hidden_in(signature: inspect.Signature, injected: type) -> list[str]:
@@ -158,9 +156,7 @@ def difference(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
     required = set(old.get("required", ())) ^ set(new.get("required", ()))
     changes = [f"{name} was removed" for name in was if name not in now]
     changes += [f"{name} was added" for name in now if name not in was]
-    changes += [
-        f"{name} changed" for name in was if name in now and (was[name] != now[name] or name in required)
-    ]
+    changes += [f"{name} changed" for name in was if name in now and (was[name] != now[name] or name in required)]
     return ", ".join(changes) or "a nested type changed"
 
 
@@ -250,8 +246,12 @@ def _canonical(value: Any) -> Any:
     """10 and 10.0 are the same payment."""
     match value:
         case dict():
-            return {key: _canonical(item) for key, item in value.items()}
-        case list():
+            return {str(key): _canonical(item) for key, item in value.items()}
+        case Decimal():
+            return f"{value.normalize():f}" if abs(value.adjusted()) < 100 else str(value)
+        case set() | frozenset():
+            return sorted(map(_canonical, value), key=dumps)
+        case list() | tuple():
             return [_canonical(item) for item in value]
         case float() if value.is_integer():
             return plain(int(value))

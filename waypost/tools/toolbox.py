@@ -54,9 +54,7 @@ class Toolbox:
         for tool in tools:
             if tool.name in taken:
                 whose = "two tools" if tool.name in self.by_name else "a tool and a worker or built-in tool"
-                raise InvalidInput(
-                    f"{owner} has {whose} named {tool.name}. Rename one with tool(fn, name=...)."
-                )
+                raise InvalidInput(f"{owner} has {whose} named {tool.name}. Rename one with tool(fn, name=...).")
             taken.add(tool.name)
             self.by_name[tool.name] = tool
         self.by_wire_name: dict[str, Tool] = {}
@@ -69,6 +67,11 @@ class Toolbox:
 
     def find(self, name: str) -> "Tool | None":
         return self.by_wire_name.get(name) or self.by_name.get(name)
+
+    def accepted(self, called: str) -> str:
+        """The wire name for what a model called, which for an invented name is that of no tool."""
+        known = (name for name, tool in self.by_wire_name.items() if tool.name == called)
+        return next(known, None) or wire_name(called, [*self.by_wire_name, *self.reserved])
 
     @cached_property
     def index(self) -> "ToolIndex":

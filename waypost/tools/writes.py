@@ -71,9 +71,7 @@ async def _report_unfenced(scope: Scope, call: Call, begun: Begun, ending: Endin
     """The one thing that anyone who began a call may do, owner or not."""
     store = scope.attempt.services.store
     with suppress(NotFound):  # The run was erased.
-        await store.change(
-            scope.attempt.run_id, lambda run: _report(run, call, begun, ending, late=True), "late"
-        )
+        await store.change(scope.attempt.run_id, lambda run: _report(run, call, begun, ending, late=True), "late")
 
 
 def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = False) -> Outcome | None:
@@ -86,7 +84,9 @@ def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = F
         return Outcome("done", ending.value, ledger.finish(run, row, "done", ending.value, **how))
     if not is_latest:
         return None
-    if ending.how == "refused" or call.tool.effect == "read":
+    # A refusal speaks only for its own attempt, and an idempotent call was tried again while in doubt.
+    is_clear = ending.how == "refused" and not (call.tool.effect == "idempotent" and row["tries"] > 1)
+    if is_clear or call.tool.effect == "read":
         return Outcome("failed", ending.value, ledger.finish(run, row, "failed", ending.value, **how))
     cause = f"It raised {ending.value.rstrip('.')}."
     if row["state"] == "started":
@@ -123,9 +123,7 @@ async def investigate(scope: Scope, call: Call, row: Row) -> None:
                 ledger.update(run, call.key, state="ready")
         else:
             state = HAS_ENDED if ended or now["ended"] else STILL_RUNNING
-            gate.doubt(
-                run, tool, now, f"The outcome of {tool.name} is unknown. {cause}{_finding(verdict)} {state}"
-            )
+            gate.doubt(run, tool, now, f"The outcome of {tool.name} is unknown. {cause}{_finding(verdict)} {state}")
 
     await attempt.journal.commit(settle, "verdict")
 
@@ -151,9 +149,7 @@ async def _verify(scope: Scope, call: Call, row: Row) -> Verdict:
         found = Verdict.happened() if found else Verdict.did_not_happen()
     if not isinstance(found, Verdict):
         # Guessing from "not found" or an empty list could pay twice, or report a payment never made.
-        return Verdict.unknown(
-            None if found is None else f"it returned a {type(found).__name__}, not a Verdict"
-        )
+        return Verdict.unknown(None if found is None else f"it returned a {type(found).__name__}, not a Verdict")
     try:
         return Verdict(found.state, plain(found.result))
     except InvalidInput as error:

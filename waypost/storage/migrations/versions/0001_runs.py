@@ -52,6 +52,7 @@ def upgrade() -> None:
     op.create_table(
         "run_values",
         *_need(Text, "run_id name"),
+        *_zero("seq"),
         *_need(LargeBinary, "data"),
         PrimaryKeyConstraint("run_id", "name"),
     )
