@@ -98,18 +98,6 @@ def _iterating(
     return call
 
 
-def _constructing(init: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate["Runner", P], None]:
-    @wraps(init)
-    def construct(self: "Runner", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self.aio = AsyncRunner.__new__(AsyncRunner)
-        init(self.aio, *args, **kwargs)
-        self.memory = BlockingMemory(self.aio.memory)
-        # A notebook makes runner after runner, and closes none.
-        weakref.finalize(self.memory, _close_when_idle, self.aio).atexit = False
-
-    return construct
-
-
 def _close_when_idle(runner: AsyncRunner) -> None:
     async def close() -> None:
         while busy := set(runner.services.background):
@@ -149,7 +137,19 @@ class Runner(_View):
     aio: AsyncRunner
     memory: BlockingMemory
 
-    __init__ = _constructing(AsyncRunner.__init__)
+    def __init__(
+        self,
+        *workflows: "Definition",
+        db: str | os.PathLike[str] | None = None,
+        redis: str | None = None,
+        lease: float | None = None,
+        deps: Any = None,
+        **more: Any,
+    ) -> None:
+        self.aio = AsyncRunner(*workflows, db=db, redis=redis, lease=lease, deps=deps, **more)
+        self.memory = BlockingMemory(self.aio.memory)
+        # A notebook makes runner after runner, and closes none. `memory` may outlive its runner.
+        weakref.finalize(self.memory, _close_when_idle, self.aio).atexit = False
 
     def __enter__(self) -> Self:
         return self
