@@ -2,8 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# uv installs in seconds what takes pip minutes.
-INSTALL := $(BIN)/python -m pip install -q --disable-pip-version-check uv && $(BIN)/uv pip install -q --compile-bytecode -p $(VENV) -e
+# uv installs in seconds what takes pip minutes. It is given pip's mirror, if pip has one.
+INSTALL := $(BIN)/python -m pip install -q --disable-pip-version-check uv && \
+	mirror=$${PIP_INDEX_URL:-$$($(BIN)/python -m pip config get global.index-url 2>/dev/null || true)} && \
+	$(BIN)/uv pip install -q $${mirror:+--default-index "$$mirror"} --compile-bytecode -p $(VENV) -e
 
 .PHONY: demo test lint bench stack dist
 
