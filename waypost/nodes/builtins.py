@@ -1,8 +1,6 @@
 """The tools that every agent may have. They change only its own progress, so they need no ledger."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -28,20 +26,17 @@ FOUND_TOOLS = 5
 MAX_OFFERED = 30
 
 
-@dataclass(frozen=True)
 class Builtin:
-    name: str
-    description: str
-    arguments: type[BaseModel]
-    run: Callable[[Step, Any, str], Awaitable[Outcome | Held]]
-
-    @cached_property
-    def parameters(self) -> ModelParameters:
-        return ModelParameters(self.arguments)
-
-    @cached_property
-    def spec(self) -> dict[str, Any]:
-        return spec(self.name, self.description, self.parameters.schema)
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        arguments: type[BaseModel],
+        run: Callable[[Step, Any, str], Awaitable[Outcome | Held]],
+    ) -> None:
+        self.name, self.run = name, run
+        self.parameters = ModelParameters(arguments)
+        self.spec = spec(name, description, self.parameters.schema)
 
 
 class _Step(BaseModel):
