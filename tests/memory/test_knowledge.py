@@ -96,9 +96,7 @@ async def test_texts_replace_by_source_and_knowledge_bases_stay_apart(open_memor
     assert await memory.look_up(shop.remove("hours"), "opens") == []
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_a_file_reads_the_same_however_it_was_saved(folder, encoding, newline):
     clean = Knowledge(folder).passages()[1]
 
@@ -107,12 +105,20 @@ def test_a_file_reads_the_same_however_it_was_saved(folder, encoding, newline):
     assert Knowledge(folder).passages()[1] == clean
 
 
-@pytest.mark.parametrize("data", ["保修两年".encode("gbk"), "café".encode("cp1252"), b"%PDF-1.7", b"a\0b\0"])
+@pytest.mark.parametrize("data", ["保修两年".encode("gbk"), "café".encode("cp1252"), b"a\0b\0"])
 async def test_a_file_that_is_not_unicode_text_is_named(plain_memory, folder, data):
     (folder / "old.txt").write_bytes(data)
 
     with pytest.raises(InvalidInput, match=r"old\.txt is not UTF-8"):
         await plain_memory.index(Knowledge(folder))
+
+
+@pytest.mark.parametrize("name", ["manual.PDF", "manual.rtf"])
+def test_a_formatted_document_is_refused_at_once(tmp_path, name):
+    (tmp_path / name).touch()
+
+    with pytest.raises(InvalidInput, match="formatted document"):
+        Knowledge(tmp_path / name)
 
 
 def test_a_folder_with_nothing_to_read_is_reported(tmp_path, caplog):

@@ -115,9 +115,7 @@ async def test_forget_leaves_no_text_id_or_vector_in_any_file(open_memory, words
 
 async def test_prune_drops_only_what_is_old_unused_and_unpinned(plain_memory):
     long_ago = datetime.now(UTC) - timedelta(days=400)
-    await plain_memory.add_many(
-        "ann", ["Likes tea", "Likes chess", {"text": "Be brief", "pinned": True}], at=long_ago
-    )
+    await plain_memory.add_many("ann", ["Likes tea", "Likes chess", {"text": "Be brief", "pinned": True}], at=long_ago)
     await plain_memory.add("bob", "Likes golf", at=long_ago)
     await plain_memory.add("ann", "Likes jazz")
     await plain_memory.search("ann", "chess")
@@ -142,6 +140,12 @@ async def test_a_time_is_a_datetime_a_date_iso_text_or_seconds(plain_memory):
         assert (await plain_memory.add("ann", "Hi", kind="episode", at=at)).created_at == local.astimezone()
 
 
+async def test_a_batch_that_replaces_an_unknown_memory_stores_nothing(plain_memory):
+    with pytest.raises(NotFound, match="no memory 'typo'"):
+        await plain_memory.add_many("ann", ["Likes tea", {"text": "Moved to Rome", "replaces": "typo"}])
+    assert await plain_memory.users() == []
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -156,6 +160,7 @@ async def test_a_time_is_a_datetime_a_date_iso_text_or_seconds(plain_memory):
         (lambda m: m.add_many("ann", ["fine", {"text": "x", "colour": 1}]), "no field 'colour'"),
         (lambda m: m.add_many("ann", "text"), "a list"),
         (lambda m: m.search("ann", "x", k=0), "above 0"),
+        (lambda m: m.search("ann", "x", where={"kind": "fact"}), "not a function"),
         (lambda m: m.prune(older_than=-1), "not an age"),
     ],
 )

@@ -9,7 +9,8 @@ def serve():
     started = []
 
     def start(*replies, always=None):
-        started.append(Loopback((lambda _: always) if always else replies))
+        script = always if callable(always) else (lambda _: always) if always else replies
+        started.append(Loopback(script))
         return started[-1]
 
     yield start

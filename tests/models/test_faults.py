@@ -56,9 +56,7 @@ async def test_a_model_object_is_tried_once_a_try_and_left_as_it_was(serve, prov
     assert "77" in str(server.requests[0])
     assert type(model) is kind
     assert {name: vars(model)[name] for name in before} == before
-    assert vars(model).keys() - before.keys() <= {
-        "_serialized"
-    }  # LangChain's own note of any model it calls.
+    assert vars(model).keys() - before.keys() <= {"_serialized"}  # LangChain's own note of any model it calls.
 
 
 RETRY_INFO = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.05s"}
@@ -161,9 +159,7 @@ async def test_one_users_bad_requests_do_not_open_the_breaker_for_all(serve):
 
 async def test_when_all_fail_the_error_names_each_and_holds_no_key(serve):
     key = "sk-very-secret-key"
-    models = at(
-        serve(error(401, f"Bad key {key}.")), api_key=key, fallbacks=Scripted(replies=[KeyError("x")])
-    )
+    models = at(serve(error(401, f"Bad key {key}.")), api_key=key, fallbacks=Scripted(replies=[KeyError("x")]))
     run = Run()
     failed = await fails(run, models)
     assert failed.kind == "auth"
@@ -201,3 +197,39 @@ async def test_a_parameter_is_kept_if_dropping_it_did_not_help(serve):
     await fails(run, at(server, temperature=0.2))
     await run.ask(at(server, temperature=0.2))
     assert server.requests[-1]["temperature"] == 0.2
+
+
+async def test_a_model_objects_own_temperature_is_dropped_once_refused(serve):
+    from langchain_openai import ChatOpenAI
+
+    server = serve(always=lambda body: error(400, "No temperature.") if "temperature" in body else "Hi.")
+    model = ChatOpenAI(model="test", base_url=server.url, api_key="key", temperature=0.2)
+    assert "temperature" not in (await Run().ask(model)).params
+    assert model.temperature == 0.2
+
+
+async def test_a_spent_key_does_not_open_the_breaker_of_another_key(serve):
+    server = serve(always=lambda _: error(429) if "spent" in server.headers[-1]["authorization"] else "Hi.")
+    run, models = Run(), at(server, api_key="spent", fallbacks=[at(server, api_key="spare")])
+    for _ in range(6):
+        assert answer_text((await run.ask(models)).message) == "Hi."
+    assert run.seen("breaker")[0]["state"] == "opened"
+
+
+async def test_one_azure_region_that_is_down_does_not_shut_out_another(serve):
+    from langchain_openai import AzureChatOpenAI
+
+    down, up = (
+        AzureChatOpenAI(azure_endpoint=server.root, azure_deployment="chat", api_key="key", api_version="1")
+        for server in (serve(always=error(503)), serve(always="Hi."))
+    )
+    run, models = Run(), Models(down, fallbacks=[up])
+    for _ in range(6):
+        assert answer_text((await run.ask(models)).message) == "Hi."
+    assert run.seen("breaker")[0]["state"] == "opened"
+
+
+async def test_a_reply_with_no_choices_is_empty_and_is_tried_again(serve):
+    run = Run()
+    assert answer_text((await run.ask(at(serve(Raw({"choices": []}), "Hi.")))).message) == "Hi."
+    assert [each["kind"] for each in run.seen("retry")] == ["empty"]

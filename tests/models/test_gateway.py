@@ -8,6 +8,7 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers.langchain import LangChainTracer
+from pydantic import SecretStr
 
 from tests.models.loopback import Say, error
 from tests.models.support import NAMES, SDK_WARNINGS, TOOLS, City, Run, Scripted, at, claude, says
@@ -50,6 +51,8 @@ def test_what_is_missing_is_said_in_one_line(model, words, monkeypatch):
         {"base_url": "localhost:8000"},
         {"mode": "actions"},
         {"retries": -1},
+        {"api_key": b"key"},
+        {"options": None},
         {"timeout": "30"},
         {"cache": True},
         {"prices": {"test": {"input": 1}}},
@@ -61,15 +64,19 @@ def test_a_choice_that_cannot_work_is_refused_when_it_is_made(given):
         Models(**{"main": "openai:test", **given})
 
 
+async def test_a_key_may_be_one_of_pydantics_secrets(serve):
+    server = serve("Hi.")
+    await Run().ask(at(server, api_key=SecretStr("sk-secret")))
+    assert server.headers[0]["authorization"] == "Bearer sk-secret"
+
+
 def test_a_description_is_stable_and_holds_no_credentials():
     from langchain_openai import ChatOpenAI
 
     def made(secret):
         spare = ChatOpenAI(model="gpt-4o", api_key=secret, temperature=0.5)
         url, options = f"https://me:{secret}@example.test/v1?key={secret}", {"default_headers": {"x": secret}}
-        return Models(
-            "openai:a", Scripted(replies=[]), [spare], base_url=url, api_key=secret, options=options
-        )
+        return Models("openai:a", Scripted(replies=[]), [spare], base_url=url, api_key=secret, options=options)
 
     one = made("secret-1")
     assert one.describe() == made("secret-2").describe() != replace(one, temperature=1).describe()
@@ -127,9 +134,7 @@ async def test_light_work_goes_to_the_light_model_at_temperature_zero(serve):
         (error(401), 0, "test", "not rated"),
     ],
 )
-async def test_a_request_goes_to_the_cheapest_tier_that_should_manage(
-    serve, rating, escalate, chosen, reason
-):
+async def test_a_request_goes_to_the_cheapest_tier_that_should_manage(serve, rating, escalate, chosen, reason):
     server, run = serve(rating, "Hi."), Run()
     reply = await run.ask(at(server, tiers=["small", "medium"]), escalate=escalate)
     assert [each["model"] for each in server.requests] == ["small", chosen]

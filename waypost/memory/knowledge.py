@@ -12,6 +12,8 @@ from waypost.memory.inputs import check_name, clean
 from waypost.plain import digest
 
 SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".text", ".rst")
+# These can be valid UTF-8 without being plain text.
+_DOCUMENTS = (".pdf", ".rtf", ".doc")
 MAX_FILE_BYTES = 20_000_000
 
 log = logging.getLogger("waypost.memory")
@@ -56,22 +58,18 @@ class Knowledge:
 
     def add(self, path: str | os.PathLike[str]) -> "Knowledge":
         """Add a file, or a folder's text and Markdown files at any depth."""
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise InvalidInput(f"{path!r:.60} is not a path. Give each file or folder as one argument.")
-        root = Path(os.path.abspath(os.path.expanduser(path)))
+        root = _absolute(path)
         if not os.path.exists(root):
-            raise InvalidInput(
-                f"There is no file or folder {root!s:.200}. Check the path; for text, use add_text."
-            )
+            raise InvalidInput(f"There is no file or folder {root!s:.200}. Check the path; for text, use add_text.")
+        if root.suffix.lower() in _DOCUMENTS and root.is_file():
+            raise InvalidInput(f"{root} is a formatted document. Save it as UTF-8 text or Markdown.")
         self._roots = {**self._roots, root: None}
         return self
 
     def add_text(self, text: str, source: str | None = None) -> "Knowledge":
         """Add text or Markdown, cited as `source`. It replaces an earlier text of that source."""
         if not isinstance(text, str) or len(text) > MAX_FILE_BYTES:
-            raise InvalidInput(
-                f"add_text takes text of up to {MAX_FILE_BYTES:,} characters. Decode or split it."
-            )
+            raise InvalidInput(f"add_text takes text of up to {MAX_FILE_BYTES:,} characters. Decode or split it.")
         text = clean(text)
         source = f"text-{digest(text, size=4)}" if source is None else check_name("source", source)
         self._texts = {**self._texts, source: text}
@@ -79,7 +77,7 @@ class Knowledge:
 
     def remove(self, what: str | os.PathLike[str]) -> "Knowledge":
         """Take out a path that was added, or the text of a source."""
-        root = Path(os.path.abspath(os.path.expanduser(what)))
+        root = _absolute(what)
         if what not in self._texts and root not in self._roots:
             raise InvalidInput(f"{what} was not added to {self!r}. Give a path or source as it was added.")
         self._texts = {source: text for source, text in self._texts.items() if source != what}
@@ -98,9 +96,7 @@ class Knowledge:
                     known = stamp, [Passage(part, source, headings) for headings, part in split(text)]
                 read[source] = known
             if self._roots and read != self._read and not any(passages for _, passages in read.values()):
-                log.warning(
-                    "%r holds no text. In a folder, only %s files are read.", self, ", ".join(SUFFIXES)
-                )
+                log.warning("%r holds no text. In a folder, only %s files are read.", self, ", ".join(SUFFIXES))
             self._read = read
         version = tuple((source, stamp) for source, (stamp, _) in read.items())
         return version, [passage for _, passages in read.values() for passage in passages]
@@ -128,6 +124,12 @@ class Knowledge:
                     )
 
 
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidInput(f"{path!r:.60} is not a path. Give each file or folder as one argument.")
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def _files(root: Path) -> Iterator[Path]:
     if root.is_file():
         yield root
@@ -144,9 +146,7 @@ def _files(root: Path) -> Iterator[Path]:
 
 def _unreadable(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
-        raise InvalidInput(
-            f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
-        ) from None
+        raise InvalidInput(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
 
 
 def _read_file(file: Path) -> str:
@@ -159,19 +159,12 @@ def _read_file(file: Path) -> str:
         _unreadable(error)
         return ""
     if len(data) > MAX_FILE_BYTES:
-        raise InvalidInput(
-            f"{file} is larger than {MAX_FILE_BYTES // 10**6} MB. Split it into smaller files."
-        )
+        raise InvalidInput(f"{file} is larger than {MAX_FILE_BYTES // 10**6} MB. Split it into smaller files.")
     # Unicode only: a guess among legacy code pages can be wrong with no sign of it.
     text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "utf_32"], threshold=1e9).best()
-    if text is not None and "\0" in str(text):
+    if text is None or "\0" in str(text):
         raise InvalidInput(
-            f"{file} is not UTF-8 text: it holds NUL bytes, as binary files and UTF-16 with no byte-order "
-            "mark do. Save it as UTF-8 text or Markdown."
-        )
-    if text is None or data.startswith((b"%PDF", b"{\\rtf")):
-        raise InvalidInput(
-            f"{file} is not UTF-8 text: it has another encoding, such as GBK or Windows-1252, "
-            "or is a document such as a PDF. Save it as UTF-8 text or Markdown."
+            f"{file} is not UTF-8 text: it has another encoding (such as GBK, Windows-1252, or UTF-16 with "
+            "no byte-order mark) or holds NUL bytes. Save it as UTF-8 text or Markdown."
         )
     return str(text)

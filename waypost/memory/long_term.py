@@ -88,11 +88,7 @@ class Memory:
             replaces=replaces,
             conflicts_with=conflicts_with,
         )
-        check_user(user)
-        for id in (replaces, conflicts_with):
-            if id is not None and await self.db.read(partial(memories.latest, user=user, id=id)) is None:
-                raise _not_found(user, id)
-        return (await self._save(user, [draft]))[0]
+        return (await self._add(check_user(user), [draft]))[0]
 
     async def add_many(self, /, user: str, items: Iterable[str | Mapping[str, Any]], **shared: Any) -> Items:
         """Store all or none. Each item is a text, or `add`'s arguments by name; `shared` applies to each."""
@@ -109,7 +105,7 @@ class Memory:
 
         if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
             raise InvalidInput("add_many takes a list of memories. For one, use add.")
-        return await self._save(user, await self._retrieval.off_loop(drafted))
+        return await self._add(user, await self._retrieval.off_loop(drafted))
 
     async def search(
         self,
@@ -140,9 +136,7 @@ class Memory:
         here = None if thread is None else storable(thread)
 
         def keep(item: MemoryItem) -> bool:
-            return not item.pinned and not (
-                item.kind == "episode" and here is not None and item.thread == here
-            )
+            return not item.pinned and not (item.kind == "episode" and here is not None and item.thread == here)
 
         found = [item for item, _ in await self._retrieval.find(held, query, count, keep, strict=True)]
         recall = compose(held.items, found, self._settings.recall_characters)
@@ -175,9 +169,7 @@ class Memory:
         """All that is kept about the user, history included, as plain data for JSON."""
         items = await self.db.read(partial(memories.items, user=check_user(user), history=True))
         return await self._retrieval.off_loop(
-            lambda: [
-                {name: value for name, value in plain(item).items() if name != "score"} for item in items
-            ]
+            lambda: [{name: value for name, value in plain(item).items() if name != "score"} for item in items]
         )
 
     async def delete(self, user: str, id: str) -> None:
@@ -248,6 +240,13 @@ class Memory:
 
     # The rest is for this package alone: a public method would become one of the runner's.
 
+    async def _add(self, user: str, drafts: Sequence[Draft]) -> Items:
+        named = {id for draft in drafts for id in (draft.replaces, draft.conflicts_with) if id is not None}
+        for id in named:
+            if await self.db.read(partial(memories.latest, user=user, id=id)) is None:
+                raise _not_found(user, id)
+        return await self._save(user, drafts)
+
     async def _save(self, user: str, drafts: Sequence[Draft]) -> Items:
         saved = await self.db.write(lambda tx: memories.save(tx, user, drafts), "memory")
         new = {draft.id for draft in drafts}
@@ -300,9 +299,7 @@ class Memory:
         if items is None:
             assert held is not None
             return held
-        built = await self._retrieval.off_loop(
-            lambda: self._retrieval.build(_scope(user), version, items, _describe)
-        )
+        built = await self._retrieval.off_loop(lambda: self._retrieval.build(_scope(user), version, items, _describe))
         if await self.db.read(partial(memories.version, user=user)) != version:
             await self._drop_outdated(user, set(built.corpus.vectors))
         return built
@@ -347,6 +344,8 @@ def _filter(
     until: When | None = None,
     where: Callable[[MemoryItem], bool] | None = None,
 ) -> Callable[[MemoryItem], bool] | None:
+    if where is not None and not callable(where):
+        raise InvalidInput("where= is not a function. Give a test of an item, like lambda item: item.pinned.")
     tests = [] if where is None else [where]
     if kind is not None:
         inputs.check_kind(kind, (*inputs.KINDS, "item"))

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from urllib.parse import urlsplit
 
 from langchain_core.language_models import BaseChatModel
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 
 from waypost.errors import InvalidInput
 from waypost.plain import plain
@@ -20,7 +20,7 @@ _SHAPING = (
     "stop", "frequency_penalty", "presence_penalty", "reasoning", "reasoning_effort", "thinking",
     "thinking_budget", "thinking_level", "verbosity", "service_tier",
 )  # fmt: skip
-_URL_FIELDS = ("openai_api_base", "api_base", "anthropic_api_url", "groq_api_base", "base_url")
+_URL_FIELDS = ("openai_api_base", "api_base", "anthropic_api_url", "groq_api_base", "azure_endpoint", "base_url")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,10 @@ class Models:
         self._require("retries", type(self.retries) is int and self.retries >= 0, "a whole number, 0 or more")
         self._require("min_confidence", _is_number(c := self.min_confidence) and 0 <= c <= 1, "0 to 1")
         self._require("mode", self.mode in ("tools", "action"), "'tools' or 'action'")
+        if isinstance(self.api_key, SecretStr):
+            object.__setattr__(self, "api_key", self.api_key.get_secret_value())
+        if not isinstance(self.api_key, str | None) or not isinstance(self.options, Mapping):
+            raise InvalidInput("Models(api_key=, options=) cannot be read. Give text, and a dict of arguments.")
         if self.base_url is not None and public_url(self.base_url) is None:
             raise InvalidInput("Models(base_url=) is not a URL. Write one like 'http://localhost:8000/v1'.")
         if not isinstance(self.main, str) and (self.base_url or self.api_key or self.options):

@@ -14,15 +14,14 @@ from waypost.models.choice import Models, model_name, model_params
 from waypost.models.faults import Fault
 from waypost.models.prices import Pricer, listed_pricer, own_pricer
 from waypost.models.tokens import count_data
+from waypost.plain import digest
 from waypost.settings.gateway import GatewaySettings
 
 _MAX_BINDINGS = 128
 # Things that the gateway sends and can do without, by the words in which a server refuses them.
 _DISPENSABLE = {
     "temperature": re.compile(r"\btemperature\b", re.I),
-    "system": re.compile(
-        r"not support '(system|developer)'|(system role|developer instruction).{0,9}not", re.I
-    ),
+    "system": re.compile(r"not support '(system|developer)'|(system role|developer instruction).{0,9}not", re.I),
     "stream_options": re.compile(r"stream_options|include_usage"),
     "cache_control": re.compile(r"cache_control"),
 }
@@ -76,6 +75,11 @@ class Client:
         else:
             self.name = f"{self.provider}:{self.short_name}"
             self.key = f"model:{self.name}@{self.url}" if self.url else f"model:{self.name}"
+        keys = [v.get_secret_value() for v in vars(given).values() if hasattr(v, "get_secret_value")]
+        self._secrets = [key for key in (*keys, spec.api_key) if isinstance(key, str)]
+        # Each key and deployment has its own quota, so a spent one must not shut out its spare.
+        account = digest(sorted(set(self._secrets)), getattr(given, "deployment_name", None), size=4)
+        self.breaker_key = f"{self.key}#{account}"
         self.profile: dict[str, Any] = dict(given.profile or {})
         self.refused = frozenset(() if self.profile.get("temperature", True) else ["temperature"])
         self.always_streams = getattr(given, "streaming", None) is True and self.family != "custom"
@@ -101,9 +105,7 @@ class Client:
     @property
     def prompt_budget(self) -> int | None:
         """The context window, less room for the reply."""
-        window = (
-            self.spec.context_window or self.params.get("num_ctx") or self.profile.get("max_input_tokens")
-        )
+        window = self.spec.context_window or self.params.get("num_ctx") or self.profile.get("max_input_tokens")
         if not window:
             return None
         own = (self.params.get(name, 0) for name in ("max_tokens", "max_output_tokens", "num_predict"))
@@ -127,6 +129,8 @@ class Client:
         else:
             kwargs |= sampling
         params = self.params | sampling
+        if "temperature" in without and params.pop("temperature", None) is not None:
+            model = model.model_copy(update={"temperature": None})  # The model object has one of its own.
         if call.schema is not None:
             wanted = {"name": "reply", "schema": call.schema}
             kwargs["response_format"] = params["response_format"] = {
@@ -139,9 +143,7 @@ class Client:
             try:
                 model = model.bind_tools(list(call.tools), **choice)
             except NotImplementedError:
-                raise Fault(
-                    "it cannot call tools, so it needs Models(mode='action')", "bad_request"
-                ) from None
+                raise Fault("it cannot call tools, so it needs Models(mode='action')", "bad_request") from None
             except (TypeError, ValueError) as error:
                 raise Fault(f"it cannot take these tools: {error}", "bad_request") from error
             if isinstance(model, RunnableBinding) and not model.config and not model.config_factories:
@@ -177,10 +179,9 @@ class Client:
     def explain(self, fault: Fault) -> str:
         """A fault's text, without this model's key, which some servers quote."""
         text = str(fault)
-        secrets = [v.get_secret_value() for v in vars(self.model).values() if hasattr(v, "get_secret_value")]
-        if fault.kind == "auth" and providers.NO_KEY in secrets:
+        if fault.kind == "auth" and providers.NO_KEY in self._secrets:
             return f"{text} (a key from the environment is never sent to a base_url: give Models(api_key=))"
-        for secret in (*secrets, self.spec.api_key):
-            if isinstance(secret, str) and len(secret) >= 8:
+        for secret in self._secrets:
+            if len(secret) >= 8:
                 text = text.replace(secret, "[key]")
         return text

@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 
 from waypost.models.text import parse_json
 
@@ -61,6 +62,8 @@ def _subclass(base: Any) -> Any:
         return sent
 
     def result(self: Any, response: Any, generation_info: Any = None) -> Any:
+        if getattr(response, "choices", None) == []:
+            return ChatResult(generations=[ChatGeneration(message=AIMessage(""))])
         raws = [choice.message for choice in getattr(response, "choices", None) or () if choice.message]
         # LangChain raises on arguments that are JSON but no object, so hand it ones that it calls invalid.
         masked = {}

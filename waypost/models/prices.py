@@ -1,7 +1,11 @@
 """What a call costs: by the user's own prices, else by the table that genai-prices ships."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
+from operator import mul
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
@@ -11,6 +15,9 @@ from langchain_core.tracers.langchain import LangChainTracer
 from langsmith.utils import tracing_is_enabled
 
 from waypost.settings.gateway import Price
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, ModelPrice
 
 _PROVIDER_IDS = {
     "google_genai": "google",
@@ -66,24 +73,47 @@ def listed_pricer(provider: str, model: str, url: str | None) -> Pricer | None:
 
     sellers: list[dict[str, Any]] = [{"provider_api_url": url}] if url else []
     for seller in (*sellers, {"provider_id": _PROVIDER_IDS.get(provider, provider)}, {}):
-        try:
-            found = calc_price(Usage(input_tokens=1), model.removeprefix("models/"), **seller)
-            break
-        except LookupError:
-            continue
-    else:
-        return None
+        with suppress(LookupError):
+            return ListPrice(calc_price(Usage(input_tokens=1), model.removeprefix("models/"), **seller).model)
+    return None
 
-    def cost(used: Tokens) -> float:
-        usage = Usage(
-            input_tokens=used.input,
-            output_tokens=used.output,
-            cache_read_tokens=used.cached,
-            cache_write_tokens=used.written,
-        )
-        return float(found.model.calc_price(usage, found.provider).total_price)
 
-    return cost
+class ListPrice:
+    """Cost by one entry of the table.
+
+    The library checks its whole entry on every call, which is slow. But for one period's prices and one tier
+    of prompt size, cost is linear in the tokens, so the library is asked for that line once.
+    """
+
+    def __init__(self, model: "ModelInfo") -> None:
+        self._model = model
+        self._lines: dict[tuple[int, int], tuple[Decimal, list[Decimal]]] = {}
+
+    def __call__(self, used: Tokens) -> float:
+        prices = self._model.get_prices(datetime.now(UTC))
+        starts = [tier.start for rate in vars(prices).values() for tier in getattr(rate, "tiers", ())]
+        floor = max((start for start in starts if start < used.input), default=0)
+        if (key := (id(prices), floor)) not in self._lines:
+            self._lines[key] = _line(prices, floor + 1)
+        fixed, rates = self._lines[key]
+        return float(sum(map(mul, rates, used), fixed))
+
+
+def _line(prices: "ModelPrice", given: int) -> tuple[Decimal, list[Decimal]]:
+    """The fixed cost and the rate for each field of `Tokens`, in the tier that starts at `given` tokens."""
+    from genai_prices import Usage
+
+    def cost(**counts: int) -> Decimal:
+        return prices.calc_price(Usage(**{"input_tokens": given, **counts}))["total_price"]
+
+    base = cost()
+    rates = [
+        cost(input_tokens=given + 1) - base,
+        cost(output_tokens=1) - base,
+        cost(cache_read_tokens=1) - base,
+        cost(cache_write_tokens=1) - base,
+    ]
+    return base - rates[0] * given, rates
 
 
 class _CostNote(BaseCallbackHandler):

@@ -1,4 +1,4 @@
-"""Estimates of how many tokens a prompt takes, with no tokenizer to download. They lean high."""
+"""Estimates of how many tokens a prompt takes, with no tokenizer to download."""
 
 import string
 import weakref

@@ -138,10 +138,8 @@ class Tries:
         settings, controls = self._settings, self._controls
         live = live and self._on_token is not None
         streamed = not client.never_streams and (client.always_streams or (live and not self._stream_broke))
-        binding = client.bind(
-            call, self._without, light=self.prompt.purpose in LIGHT_PURPOSES, streamed=streamed
-        )
-        if wait := await controls.breaker_wait(client.key, settings.breaker):
+        binding = client.bind(call, self._without, light=self.prompt.purpose in LIGHT_PURPOSES, streamed=streamed)
+        if wait := await controls.breaker_wait(client.breaker_key, settings.breaker):
             self.caller.emit("breaker", model=client.name, state="open", wait=round(wait, 3))
             raise Fault(f"it kept failing, so its breaker is open for {wait:.0f} s more", "unavailable")
         allowed = client.allowance or settings.per_model
@@ -153,12 +151,12 @@ class Tries:
             raise Fault(str(error), "rate_limit") from None
         ok = not (isinstance(outcome, Fault) and outcome.kind in PASSING)
         seconds = time.monotonic() - started
-        if change := await controls.breaker_record(client.key, settings.breaker, ok=ok, seconds=seconds):
+        change = await controls.breaker_record(client.breaker_key, settings.breaker, ok=ok, seconds=seconds)
+        if change:
             self.caller.emit("breaker", model=client.name, state=change)
         if isinstance(outcome, Fault):
-            outcome.again &= (
-                change != "opened"
-            )  # The next try would only meet the breaker, and hide the cause.
+            if change == "opened":
+                outcome.again = False  # The next try would only meet the breaker, and hide the cause.
             raise outcome
         return outcome, binding
 
@@ -221,8 +219,6 @@ class Tries:
             given = count_messages(call.messages) + binding.tool_tokens
             used = Tokens(given, used.output or count_message(message))
         cost = client.pricer(used) if client.pricer else 0.0
-        usage = Usage(
-            1, input_tokens=used.input, output_tokens=used.output, cached_tokens=used.cached, cost=cost
-        )
+        usage = Usage(1, input_tokens=used.input, output_tokens=used.output, cached_tokens=used.cached, cost=cost)
         self.usage = usage if self.usage is None else self.usage + usage
         self.caller.charge(usage)
