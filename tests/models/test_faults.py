@@ -1,6 +1,7 @@
 """Servers that fail, and what the gateway does about it."""
 
 import asyncio
+import json
 import time
 from email.utils import formatdate
 
@@ -233,3 +234,13 @@ async def test_a_reply_with_no_choices_is_empty_and_is_tried_again(serve):
     run = Run()
     assert answer_text((await run.ask(at(serve(Raw({"choices": []}), "Hi.")))).message) == "Hi."
     assert [each["kind"] for each in run.seen("retry")] == ["empty"]
+
+
+@pytest.mark.parametrize("quote", [str, repr, json.dumps])
+async def test_an_error_that_quotes_the_prompt_is_kept_without_it(serve, quote):
+    server = serve(always=lambda body: error(500, f"Bad input: {quote(body['messages'][0]['content'])}"))
+    run = Run()
+    failed = await fails(run, at(server, retries=1), '{"today":"2026-05-08","known":["Takes insulin"]}')
+    assert "HTTP 500: Bad inp" in str(failed)
+    assert len(run.events) == 1
+    assert "insulin" not in f"{failed} {run.events}"

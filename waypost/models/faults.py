@@ -61,10 +61,9 @@ _MALFORMED = re.compile(
 _BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid")
 _FILTERED = re.compile(r"content_filter|content_policy|data_?inspection_?failed|Content Exists Risk", re.I)
 _UNSUPPORTED = re.compile(r"response_format|json.schema|tool_choice|grammar", re.I)
-_WAIT = re.compile(
-    r"(?:try again in|retry in|retry after|retryDelay\W+)\s*((?:\d+(?:\.\d+)?\s*(?:ms|h|m|s))+)", re.I
-)
+_WAIT = re.compile(r"(?:try again in|retry in|retry after|retryDelay\W+)\s*((?:\d+(?:\.\d+)?\s*(?:ms|h|m|s))+)", re.I)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_ECHO, _ECHO_STEP = 20, 4
 
 
 class Fault(ModelFailed):
@@ -94,6 +93,16 @@ def classify(error: Exception) -> Fault:
         return Fault(said, "unavailable", again=bool(body or getattr(error, "is_retryable", False)))
     again = kind in (*PASSING, "invalid_output") and "insufficient_quota" not in text
     return Fault(said, kind, again=again, wait=_wait(chain, text), body=body)
+
+
+def without_echo(text: str, sent: str) -> str:
+    """An error up to where it starts to quote what was sent, which may hold memories that must be erasable."""
+    # Without backslashes, so that a quotation matches however often it was escaped.
+    said, sent = (" ".join(each.replace("\\", "").split()) for each in (text, sent))
+    for start in range(0, len(said) - _ECHO + 1, _ECHO_STEP):
+        if said[start : start + _ECHO] in sent:
+            return f"{said[: max(start - _ECHO_STEP, 0)]}… [the server quotes the prompt]"
+    return text
 
 
 def _kind(chain: list[BaseException], status: int | None, text: str) -> str | None:

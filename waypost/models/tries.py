@@ -14,7 +14,7 @@ from waypost.models import action, history, replies, routes
 from waypost.models.client import Binding, Call, Client, dispensable
 from waypost.models.contract import Caller, Prompt, Reply
 from waypost.models.controls import Controls, Throttled
-from waypost.models.faults import ADVICE, PASSING, Fault, classify
+from waypost.models.faults import ADVICE, PASSING, Fault, classify, without_echo
 from waypost.models.prices import Tokens, noting_cost
 from waypost.models.text import ThinkFilter, answer_text, raw_text
 from waypost.models.tokens import count_message, count_messages
@@ -47,7 +47,7 @@ class Tries:
             if failures:
                 failed, why = failures[-1]
                 self.caller.emit(
-                    "fallback", model=failed.name, to=client.name, kind=why.kind, error=failed.explain(why)
+                    "fallback", model=failed.name, to=client.name, kind=why.kind, error=self._explain(failed, why)
                 )
             try:
                 return await self._ask(client)
@@ -59,7 +59,7 @@ class Tries:
                     break  # A shorter prompt is the cure, and the caller can make one.
         last = failures[-1][1]
         decisive = last if last.kind == "overflow" else next((f for c, f in failures if c is main), last)
-        causes = [f"Model {client.name} failed: {client.explain(f).rstrip('.')}." for client, f in failures]
+        causes = [f"Model {client.name} failed: {self._explain(client, f).rstrip('.')}." for client, f in failures]
         raise ModelFailed(" ".join([*causes, ADVICE.get(decisive.kind, "")]), decisive.kind)
 
     async def _ask(self, client: Client) -> Reply:
@@ -121,7 +121,10 @@ class Tries:
 
     def _retry(self, client: Client, fault: Fault, **more: Any) -> None:
         self._heard.clear()
-        self.caller.emit("retry", model=client.name, kind=fault.kind, error=client.explain(fault), **more)
+        self.caller.emit("retry", model=client.name, kind=fault.kind, error=self._explain(client, fault), **more)
+
+    def _explain(self, client: Client, fault: Fault) -> str:
+        return without_echo(client.explain(fault), " ".join(map(raw_text, self.prompt.messages)))
 
     def say(self, model: str, message: AIMessage) -> None:
         """Make sure that a listener has heard exactly this answer."""
