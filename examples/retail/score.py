@@ -18,7 +18,7 @@ from waypost import Agent, AsyncRunner, InvalidInput, ModelFailed, Models, Run, 
 from waypost.cli.evaluate import check_target, conclude, progress
 from waypost.evals import Check, Report, Trial
 from waypost.evals.evaluation import check_counts
-from waypost.evals.judging import Bill
+from waypost.evals.judging import Bill, ask_aside
 from waypost.evals.scratch import in_parallel, scratch_runner
 from waypost.models.choice import Model
 from waypost.models.contract import Prompt
@@ -97,11 +97,10 @@ async def _converse(
     runs: list[Run] = []
     for _ in range(MAX_MESSAGES):
         try:
-            said = (
-                await runner.services.gateway.ask(customer, Prompt(list(heard), "customer"), bill)
-            ).message.text
+            reply = await ask_aside(runner.services.gateway, customer, Prompt(list(heard), "customer"), bill)
         except ModelFailed as error:
             return runs, f"The customer's model failed. {error}"
+        said = reply.message.text
         if any(ending in said for ending in ENDINGS):
             return runs, None if runs else "The customer left before saying anything."
         run = await runner.run(agent, said, thread=agent.name)
@@ -128,9 +127,7 @@ def _compare(shop: Shop, fresh: Shop, task: Task) -> str | None:
     wrong = []
     for key in (key for key in wanted if found[key] != wanted[key]):
         has, needs = json.loads(found[key]), json.loads(wanted[key])
-        wrong.append(
-            f"{key[1]} has the wrong {', '.join(name for name in needs if has[name] != needs[name])}."
-        )
+        wrong.append(f"{key[1]} has the wrong {', '.join(name for name in needs if has[name] != needs[name])}.")
     return " ".join(wrong) or None
 
 
@@ -149,9 +146,7 @@ def load_tasks(path: Path, only: Sequence[str] = ()) -> list[Task]:
 def main(
     model: Annotated[str, typer.Option(help="The agent's model.")],
     customer: Annotated[str, typer.Option(help="The model that plays the customer.")],
-    data: Annotated[
-        Path | None, typer.Option(help="A folder with tasks.json, db.json and policy.md.")
-    ] = None,
+    data: Annotated[Path | None, typer.Option(help="A folder with tasks.json, db.json and policy.md.")] = None,
     task: Annotated[list[str] | None, typer.Option(help="Only the task with this id. Repeatable.")] = None,
     repeat: int = 1,
     parallel: int = 4,
@@ -168,7 +163,7 @@ def main(
         with progress(len(tasks) * repeat) as on_trial:
             work = score(tasks, model, customer, repeat=repeat, parallel=parallel, on_trial=on_trial, **files)
             report = asyncio.run(work)
-        raise typer.Exit(conclude(report, earlier, save, is_baseline=save == baseline))
+        raise typer.Exit(conclude(report, earlier, save, baseline))
     except WaypostError as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None

@@ -49,7 +49,7 @@ def test_a_regression_planted_in_a_prompt_version_is_caught(waypost, tmp_path):
     assert waypost("eval", "cases.yaml", "--baseline", "base.json")[0] == 0
 
     saved = (tmp_path / "base.json").read_text()
-    against = ("--baseline", "base.json", "--save", "base.json", "--json")
+    against = ("--baseline", "base.json", "--save", str(tmp_path / "base.json"), "--json")
     code, out, _ = waypost("eval", "cases.yaml", "--version", "v2", *against)
     assert (code, json.loads(out)["comparison"]["regressions"]) == (1, ["shipped"])
     assert (tmp_path / "base.json").read_text() == saved
@@ -63,6 +63,7 @@ def test_a_report_is_not_saved_over_another_file(waypost, tmp_path):
 def test_one_command_turns_a_waiting_run_into_a_case(waypost, db):
     with Runner(support([]), db=db) as runner:
         run = runner.run("support", "Refund 1")
-    assert waypost("case", run.id, "--db", db, "--to", "cases.yaml", "--name", "kept")[0] == 0
-    code, out, _ = waypost("eval", "cases.yaml", "--only", "kept")
+    usual = ("--app", "eval_app.py", "--db", db)
+    assert waypost("case", run.id, *usual, "--to", "cases.yaml", "--name", "kept")[0] == 0
+    code, out, _ = waypost("eval", "cases.yaml", *usual, "--only", "kept")
     assert (code, "1 of 1" in out) == (0, True)

@@ -1,5 +1,7 @@
 import json
 import sys
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -7,8 +9,10 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.evals.shop import clerk, support
 from tests.models.loopback import Loopback, error
+from tests.telemetry.receiver import Receiver
 from waypost import Agent, AsyncRunner, InvalidInput, Models, Team, Workflow
 from waypost.evals import aevaluate, append_case, case_from_run, evaluate
+from waypost.telemetry.tracing import flush
 from waypost.testing import ScriptedModel, call
 from waypost.tools.mcp import MCP
 
@@ -142,6 +146,7 @@ async def test_a_judge_decides_and_one_that_fails_is_no_pass():
         ({"expect": {"scorers": "os.system"}}, "no scorer"),
         ({"expect": {"judge": "Polite."}}, "needs a model as judge"),
         ({"workflow": "other"}, "one of: support"),
+        ({"tools": {"get_order": {"when": {"orderid": "1"}, "result": "shipped"}}}, "no parameter 'orderid'"),
     ],
 )
 async def test_a_mistake_in_any_case_is_raised_before_a_model_is_called(change, cause):
@@ -149,6 +154,47 @@ async def test_a_mistake_in_any_case_is_raised_before_a_model_is_called(change, 
     with pytest.raises(InvalidInput, match=cause):
         await aevaluate(agent, [PLAIN, PLAIN | {"name": "b"} | change])
     assert agent.model.prompts == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "other"),
+    [(Decimal, 19.9, 20), (datetime, "2026-05-12 10:00", "2026-05-13 10:00"), (int, "5", 6)],
+)
+async def test_a_stand_in_fits_an_argument_as_the_model_wrote_it(kind, written, other):
+    effects = []
+
+    def pay(value: kind) -> str:
+        """Pay."""
+        effects.append(value)
+        return "really paid"
+
+    model = ScriptedModel([call("pay", value=written), lambda prompt: prompt[-1].text], by_turn=True)
+    stand_ins = [{"when": {"value": value}, "result": f"for {value}"} for value in (other, "wrong", written)]
+    case = {"name": "a", "input": "Pay", "tools": {"pay": stand_ins}, "expect": {"answer": f"for {written}"}}
+    report = await aevaluate(Agent("cashier", model=model, tools=[pay]), case, real_writes=True)
+    assert (report.ok, effects) == (True, []), str(report)
+
+
+async def test_a_stand_in_for_a_worker_is_refused_since_the_worker_would_run():
+    team = Team("desk", model=ScriptedModel(["Done."]), workers=[support([])])
+    with pytest.raises(InvalidInput, match="support is a worker"):
+        await aevaluate(team, PLAIN | {"tools": {"support": {"result": "Refunded."}}})
+
+
+async def test_a_case_and_its_last_turn_cannot_expect_different_statuses():
+    case = {"name": "a", "turns": [{"input": "Hi", "expect": {"status": "completed"}}], "expect": {"status": "failed"}}
+    with pytest.raises(InvalidInput, match="different statuses"):
+        await aevaluate(support([]), case)
+
+
+async def test_a_trial_is_traced_masked_and_its_judge_not_at_all():
+    judge = ScriptedModel([json.dumps({"reason": "Because.", "met": True})])
+    case = {"name": "a", "input": "I am bob@example.com", "expect": {"judge": "It is polite."}}
+    with Receiver() as receiver, receiver.tracing():
+        assert (await aevaluate(support([]), case, judge=judge)).ok
+        flush(30)
+    assert "I am [email]" in receiver.sent and "bob@" not in receiver.sent
+    assert [root["name"] for root in receiver.roots] == ["support"]
 
 
 async def test_own_nodes_are_refused_unless_allowed():

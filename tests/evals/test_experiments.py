@@ -34,11 +34,8 @@ class Experiments(Receiver):
         if path.endswith("/examples"):
             self.examples += re.findall(r'name="([0-9a-f-]{36})"', body.decode())
         if path.startswith("/sessions"):
-            return json.loads(body) | {
-                "id": PROJECT_ID,
-                "tenant_id": TENANT_ID,
-                "reference_dataset_id": DATASET["id"],
-            }
+            known = {"id": PROJECT_ID, "tenant_id": TENANT_ID, "reference_dataset_id": DATASET["id"]}
+            return json.loads(body) | known if body else [known]
         return {}
 
 
@@ -46,9 +43,7 @@ def test_experiments_share_their_examples_and_hold_no_personal_data():
     report = evaluate(support([]), CASES)
     with Experiments() as receiver, receiver.tracing(LANGSMITH_TRACING="false"):
         urls = [upload(report, CASES, "shop") for _ in range(2)]
-    runs, sessions, scores = (
-        [*map(json.loads, receiver.posted(to))] for to in ("/runs", "/sessions", "/feedback")
-    )
+    runs, sessions, scores = ([*map(json.loads, receiver.posted(to))] for to in ("/runs", "/sessions", "/feedback"))
     assert [each["reference_dataset_id"] for each in sessions] == [DATASET["id"]] * 2
     assert [run["reference_example_id"] for run in runs] == receiver.examples * 2
     assert {run["session_id"] for run in runs} == {PROJECT_ID}
@@ -56,7 +51,7 @@ def test_experiments_share_their_examples_and_hold_no_personal_data():
     assert [passed[run["id"]] for run in runs] == [1, 0, 1, 0]
     assert "Which order?" in receiver.sent
     assert "bob@" not in receiver.sent
-    assert PROJECT_ID in urls[0]
+    assert urls[0].endswith(f"/o/{TENANT_ID}/datasets/{DATASET['id']}/compare?selectedSessions={PROJECT_ID}")
 
 
 def test_a_failed_upload_is_an_error():

@@ -6,13 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from langchain_core.tracers.langchain import wait_for_all_tracers
 
 from examples.retail import changes
 from examples.retail.agent import calculate, shop_tools
 from examples.retail.score import TASKS, load_tasks, score
 from examples.retail.shop import Shop
 from tests.models.loopback import Loopback, calls
+from tests.telemetry.receiver import Receiver
 from waypost import ToolContext, ToolError, Verdict
+from waypost.telemetry.tracing import flush
 from waypost.testing import ScriptedModel, call
 
 CANCEL = {"order_id": "#W1001", "reason": "ordered by mistake"}
@@ -71,6 +74,16 @@ async def test_the_scorer_tells_the_right_change_from_the_wrong_one():
     customer = ScriptedModel(["Hello.", "###STOP###"], by_turn=True)
     report = await score(load_tasks(TASKS), model, customer, repeat=2)
     assert [trial.passed for trial in report.trials] == [True, True, False, False, False, False]
+
+
+async def test_the_customers_notes_do_not_reach_langsmith_unmasked():
+    customer = ScriptedModel(["I am ann@example.com.", "###STOP###"])
+    with Receiver() as receiver, receiver.tracing():
+        await score(load_tasks(TASKS)[:1], ScriptedModel(["Hello."]), customer)
+        wait_for_all_tracers()
+        flush(30)
+    assert "I am [email]." in receiver.sent and "@example.com" not in receiver.sent
+    assert len(receiver.roots) == 1
 
 
 def test_it_runs_from_the_command_line_in_any_folder(monkeypatch):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from waypost.cli import text
 from waypost.cli.common import App, Db, Json, RunId, load_code, open_runner, set_up_logging, with_runner
 from waypost.errors import InvalidInput
 
@@ -39,9 +38,7 @@ def evaluate(
     tolerance: Annotated[
         float, typer.Option(metavar="SHARE", help="How far a case's pass rate may fall, such as 0.2.")
     ] = 0.0,
-    real: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL", help="Really run this write tool.")
-    ] = None,
+    real: Annotated[list[str] | None, typer.Option(metavar="TOOL", help="Really run this write tool.")] = None,
     real_writes: Annotated[bool, typer.Option("--real-writes", help="Really run all write tools.")] = False,
     allow_nodes: Annotated[
         bool, typer.Option("--allow-nodes", help="Run a graph's own nodes, with any effects they have.")
@@ -51,6 +48,7 @@ def evaluate(
     ] = None,
     as_json: Json = False,
     app: App = None,
+    db: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run cases in a scratch database and score them. Exits with 1 if one fails."""
     import asyncio
@@ -93,8 +91,7 @@ def evaluate(
             reranker=code.reranker,
         )
         report = asyncio.run(work)
-    is_baseline = bool(save and baseline and save.resolve() == baseline.resolve())
-    status = conclude(report, earlier, save, tolerance=tolerance, as_json=as_json, is_baseline=is_baseline)
+    status = conclude(report, earlier, save, baseline, tolerance=tolerance, as_json=as_json)
     if langsmith:
         note(f"In LangSmith: {evals.upload(report, chosen, langsmith)}")
     raise typer.Exit(status)
@@ -107,9 +104,8 @@ def case(
         typer.Option(metavar="FILE", help="Add it to this .yaml or .jsonl file. Default: print it."),
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="TEXT", help="The case's name.")] = None,
-    answer: Annotated[
-        Literal["none", "exact", "judge"], typer.Option(help="How the case checks the answer.")
-    ] = "none",
+    answer: Annotated[Literal["none", "exact", "judge"], typer.Option(help="How the case checks the answer.")] = "none",
+    app: App = None,
     db: Db = None,
 ) -> None:
     """Turn a run into a case for `waypost eval`, with its decisions and its tools' results."""
@@ -131,6 +127,7 @@ def progress(total: int) -> "Iterator[Callable[[Trial], None]]":
     """A bar on a terminal, and elsewhere a line for each trial. Both go to standard error."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+    from waypost.cli import text
     from waypost.cli.output import note, stderr
 
     screen, ended = stderr(), []
@@ -152,15 +149,17 @@ def conclude(
     report: "Report",
     baseline: "Report | None",
     save: Path | None,
+    baseline_path: Path | None = None,
     *,
     tolerance: float = 0.0,
     as_json: bool = False,
-    is_baseline: bool = False,
 ) -> int:
-    """Show and save a report, and return the exit code. `is_baseline`: `save` is the baseline's file."""
+    """Show and save a report, and return the exit code."""
+    from waypost.cli import text
     from waypost.cli.output import note, write, write_json
     from waypost.plain import plain
 
+    is_baseline = bool(save and baseline_path and save.resolve() == baseline_path.resolve())
     try:
         comparison = baseline and report.compare(baseline, tolerance=tolerance)
     except InvalidInput:

@@ -61,9 +61,7 @@ class _Part(BaseModel):
                 hint = f"Did you mean {close[0]}" if close else f"Choose from: {', '.join(cls.model_fields)}"
                 raise ValueError(f"there is no key {key!r}. {hint}{'?' * len(close)}")
             if value is None and key != "result":
-                raise ValueError(
-                    f"{key} has no value. Give one (in quotes, if it is text), or remove the key"
-                )
+                raise ValueError(f"{key} has no value. Give one (in quotes, if it is text), or remove the key")
         return given
 
 
@@ -84,10 +82,9 @@ class Expect(_Part):
     contains: Some[Text] = []
     excludes: Some[Text] = []
     matches: Some[Annotated[Text, AfterValidator(_pattern)]] = []
-    calls: (
-        Some[Annotated[WantedCall, BeforeValidator(lambda v: {"tool": v} if isinstance(v, str) else v)]]
-        | None
-    ) = None
+    calls: Some[Annotated[WantedCall, BeforeValidator(lambda v: {"tool": v} if isinstance(v, str) else v)]] | None = (
+        None
+    )
     in_order: bool = False
     others: Literal["none", "reads", "any"] | None = None
     never: Some[Word] = []
@@ -116,9 +113,7 @@ class Expect(_Part):
             self.calls,
         )
         forbids = self.calls is not None and self.others != "any"
-        return self.answer is None and not any(
-            (*listed, forbids, self.status, self.max_turns, self.max_tokens)
-        )
+        return self.answer is None and not any((*listed, forbids, self.status, self.max_turns, self.max_tokens))
 
 
 class Decision(_Part):
@@ -152,9 +147,7 @@ class StandIn(_Part):
 
 class _Exchange(_Part):
     input: Input = None
-    decisions: Some[
-        Annotated[Decision, BeforeValidator(lambda v: {"do": v} if isinstance(v, str) else v)]
-    ] = []
+    decisions: Some[Annotated[Decision, BeforeValidator(lambda v: {"do": v} if isinstance(v, str) else v)]] = []
     answers: Some[Any] = []
     expect: Expect = Expect()
 
@@ -191,6 +184,8 @@ class Case(_Exchange):
             raise ValueError("it checks nothing. Add an expect, such as {contains: ...} or {calls: [...]}")
         if any(turn.expect.status in ("waiting", "stuck") for turn in self.turns[:-1]):
             raise ValueError("only the last turn can end waiting or stuck")
+        if len({each.status for each in self.expectations[-2:] if each.status}) > 1:
+            raise ValueError("it and its last turn expect different statuses. Remove one")
         return self
 
     @classmethod

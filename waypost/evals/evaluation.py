@@ -24,6 +24,7 @@ from waypost.runs.forks import refuse_own_nodes
 from waypost.settings import Settings
 
 MAX_REPEAT, MAX_PARALLEL = 1000, 256
+_MORE_PARAMETERS = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 
 
 class Options(TypedDict, total=False):
@@ -88,9 +89,7 @@ async def aevaluate(
 ) -> Report:
     """`evaluate`, to await. A mistake in any case is raised before a model is called."""
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-        raise InvalidInput(
-            f"An eval has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}."
-        )
+        raise InvalidInput(f"An eval has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}.")
     repeat, parallel = options.get("repeat", 1), options.get("parallel", 4)
     check_counts(repeat, parallel)
     scorers, judge, real = (
@@ -102,9 +101,7 @@ async def aevaluate(
         raise InvalidInput('`scorers` must be a dict of functions by name, such as {"is_polite": is_polite}.')
     loaded = load_cases(cases)
     listed = workflows if isinstance(workflows, Sequence) else [workflows]
-    parts: dict[str, Any] = {
-        name: options.get(name) for name in ("settings", "deps", "embeddings", "reranker")
-    }
+    parts: dict[str, Any] = {name: options.get(name) for name in ("settings", "deps", "embeddings", "reranker")}
     async with scratch_runner(*listed, **parts) as runner:
         real = real if isinstance(real, bool) else {real} if isinstance(real, str) else set(real)
         stage = Stage(runner, scorers, None if judge is None else Models.of(judge), real)
@@ -118,9 +115,7 @@ async def aevaluate(
         ran = {}
         for case in loaded:
             definition = chosen[case.name]
-            ran[definition.name] = await asyncio.to_thread(
-                _vet, stage, case, definition, versions[definition]
-            )
+            ran[definition.name] = await asyncio.to_thread(_vet, stage, case, definition, versions[definition])
 
         async def play(case: Case, number: int) -> Trial:
             definition = chosen[case.name]
@@ -152,9 +147,7 @@ def _workflow_of(case: Case, workflows: Mapping[str, Definition]) -> Definition:
 def _versions(used: set[Definition], wanted: str | None) -> dict[Definition, str | None]:
     """Fixed for the whole eval. Left to the run, some users would get the canary."""
     files = {each: each.versions.file for each in used if isinstance(each, Agent) and each.versions}
-    return {
-        each: (wanted or files[each].live) if each in files else None if files else wanted for each in used
-    }
+    return {each: (wanted or files[each].live) if each in files else None if files else wanted for each in used}
 
 
 def _vet(stage: Stage, case: Case, definition: Definition, version: str | None) -> str | None:
@@ -168,7 +161,7 @@ def _vet(stage: Stage, case: Case, definition: Definition, version: str | None) 
         if expect.judge and stage.judge:
             services.gateway.check(stage.judge, needs_price=False)
         _check_names(where, [*expect.never, *(call.tool for call in expect.calls or ())], [definition])
-    _check_names(where, case.tools, [definition])
+    _check_stand_ins(where, case, definition)
     if case.memories and not definition.learns:
         raise InvalidInput(f"{where} has memories, and {definition.name} has no memory=True. Remove them.")
     who: dict[str, Any] = {"user": user_of(case, definition), "roles": case.roles, "context": case.context}
@@ -178,6 +171,22 @@ def _vet(stage: Stage, case: Case, definition: Definition, version: str | None) 
     except InvalidInput as error:
         raise InvalidInput(f"{where}: {error}") from None
     return new.version
+
+
+def _check_stand_ins(where: str, case: Case, definition: Definition) -> None:
+    """One that can never fit would be passed over in silence, and the real thing would run in its place."""
+    _check_names(where, case.tools, [definition])
+    parts = list(definition.parts())
+    agents = [part for part in parts if isinstance(part, Agent)]
+    for name, stand_ins in case.tools.items():
+        tools = [agent.spec.toolbox.by_name[name] for agent in agents if name in agent.spec.toolbox.by_name]
+        if not tools and any(part.name == name for part in parts if part is not definition):
+            raise InvalidInput(f"{where}: {name} is a worker, and always runs. Give stand-ins for its tools.")
+        schemas = [tool.parameters.schema for tool in tools]
+        known = {key for schema in schemas for key in schema.get("properties", ())}
+        is_open = not known or any(schema.get(key) for schema in schemas for key in _MORE_PARAMETERS)
+        if not is_open and (wrong := [key for each in stand_ins for key in each.when if key not in known]):
+            raise InvalidInput(f"{where}: {name} has no parameter {wrong[0]!r}. It has: {', '.join(sorted(known))}.")
 
 
 def _check_names(where: str, names: Iterable[str], definitions: list[Definition]) -> None:

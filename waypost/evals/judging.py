@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.messages import HumanMessage, SystemMessage
+from langsmith import tracing_context
 from pydantic import BaseModel, Field
 
 from waypost.errors import ModelFailed
 from waypost.evals.checks import Outcome
 from waypost.evals.reports import Check
 from waypost.models.choice import Models
-from waypost.models.contract import Prompt
+from waypost.models.contract import Prompt, Reply
 from waypost.models.gateway import Gateway
 from waypost.plain import as_text, dumps, plain, shorten
 from waypost.records import Usage
@@ -43,6 +44,12 @@ class Bill:
         self.usage += usage
 
 
+async def ask_aside(gateway: Gateway, models: Models, prompt: Prompt, bill: Bill) -> Reply:
+    """A call outside any run. It is not traced, since nothing there would be sure to mask it."""
+    with tracing_context(enabled=False):
+        return await gateway.ask(models, prompt, bill)
+
+
 async def judge(gateway: Gateway, models: Models, criterion: str, outcome: Outcome, bill: Bill) -> Check:
     """A judge that gives no verdict fails the check."""
     threads = {run.thread: run for run in outcome.runs}
@@ -51,11 +58,7 @@ async def judge(gateway: Gateway, models: Models, criterion: str, outcome: Outco
             "role": message.type,
             "text": shorten(message.text, MAX_RESULT_CHARS if message.type == "tool" else 2**31),
         }
-        | (
-            {"calls": [[c["name"], c["args"]] for c in calls]}
-            if (calls := getattr(message, "tool_calls", ()))
-            else {}
-        )
+        | ({"calls": [[c["name"], c["args"]] for c in calls]} if (calls := getattr(message, "tool_calls", ())) else {})
         for run in threads.values()
         for message in run.messages
     ]
@@ -64,10 +67,8 @@ async def judge(gateway: Gateway, models: Models, criterion: str, outcome: Outco
     evidence = dumps(plain({"criterion": criterion, "conversation": said, "final_answer": outcome.text}))
     prompt = Prompt([SystemMessage(_BRIEF), HumanMessage(evidence)], "judge", output=Grade)
     try:
-        grade = (await gateway.ask(models, prompt, bill)).parsed
+        grade = (await ask_aside(gateway, models, prompt, bill)).parsed
     except ModelFailed as error:
         return Check(name="judge", problem=f"There is no verdict on {criterion!r}. {error}")
     assert isinstance(grade, Grade)
-    return Check(
-        name="judge", problem=None if grade.met else f"{criterion!r} is not met. {plain(grade.reason)}"
-    )
+    return Check(name="judge", problem=None if grade.met else f"{criterion!r} is not met. {plain(grade.reason)}")

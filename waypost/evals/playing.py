@@ -49,7 +49,7 @@ class Stage:
         self, tool: Tool, args: dict[str, Any], ctx: ToolContext, proceed: Callable[[], Awaitable[Any]]
     ) -> Any:
         # A stand-in never waits, so it cannot time out and leave a doubt for `verify` to look into.
-        if stand_in := self.plays[ctx.run_id].stand_in(tool.name, plain(args)):
+        if stand_in := self.plays[ctx.run_id].stand_in(tool, plain(args)):
             if stand_in.error is not None:
                 raise ToolError(stand_in.error)
             return stand_in.result
@@ -71,13 +71,13 @@ class Play:
         self.outcomes: list[Outcome] = []
         self.seconds = 0.0
 
-    def stand_in(self, tool: str, args: dict[str, Any]) -> StandIn | None:
+    def stand_in(self, tool: Tool, args: dict[str, Any]) -> StandIn | None:
         """The most exact `when` that fits. Those that share it are used in order; the last repeats."""
-        fitting = [each for each in self.case.tools.get(tool, ()) if fits(each.when, args)]
+        fitting = [each for each in self.case.tools.get(tool.name, ()) if _is_when(tool, each.when, args)]
         if not fitting:
             return None
         when = max((each.when for each in fitting), key=len)
-        series, key = [each for each in fitting if each.when == when], (tool, repr(when))
+        series, key = [each for each in fitting if each.when == when], (tool.name, repr(when))
         self.used[key] += 1
         return series[min(self.used[key], len(series)) - 1]
 
@@ -181,9 +181,7 @@ class Play:
             found.append(await checks.check_with(name, self.stage.scorers[name], outcome))
         for criterion in expect.judge:
             assert self.stage.judge is not None
-            found.append(
-                await judge(self.runner.services.gateway, self.stage.judge, criterion, outcome, self.bill)
-            )
+            found.append(await judge(self.runner.services.gateway, self.stage.judge, criterion, outcome, self.bill))
         return found
 
     async def _learn(self) -> None:
@@ -203,6 +201,15 @@ class Play:
 def user_of(case: Case, definition: Definition) -> str | None:
     """An agent with memory needs a user."""
     return case.user or (f"eval-{uuid4().hex[:8]}" if definition.learns else None)
+
+
+def _is_when(tool: Tool, when: dict[str, Any], args: dict[str, Any]) -> bool:
+    """`args` have been parsed, so a date or a Decimal in `when` is compared as the tool would read it."""
+    unlike = {name: as_data(value) for name, value in when.items() if not fits({name: value}, args)}
+    try:
+        return not unlike or tool.parameters.check(args | unlike).canonical == tool.parameters.check(args).canonical
+    except InvalidInput:
+        return False
 
 
 def _is_for(decision: Decision, request: Request) -> bool:
