@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -41,6 +42,11 @@ def effects():
     return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
 
 
+def heed_ctrl_c():
+    """A suite that was started in the background ignores SIGINT, and its children would too."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def terminal(*args, columns=100, **variables):
     env = os.environ | {"TERM": "xterm-256color", "NO_COLOR": "1"} | variables
     env.pop("COLUMNS", None)
@@ -51,6 +57,7 @@ def terminal(*args, columns=100, **variables):
         encoding="utf-8",
         timeout=PATIENCE,
         dimensions=(40, columns),
+        preexec_fn=heed_ctrl_c,
     )
     child.delaybeforesend = None
     return child

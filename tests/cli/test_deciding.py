@@ -19,7 +19,12 @@ def test_a_request_is_approved_once_in_the_name_of_the_os_user(desk, waiting):
 
 
 @pytest.mark.parametrize(
-    "edit", [["--set", "amount=10", "--set", "order_id=7"], ["--args", '{"order_id": "7", "amount": 10}']]
+    "edit",
+    [
+        ["--set", "amount=10", "--set", "order_id=7"],
+        ["--set", "amount=１０．０", "--set", "order_id=7"],
+        ["--args", '{"order_id": "7", "amount": 10}'],
+    ],
 )
 def test_edited_arguments_are_what_runs(desk, waiting, edit):
     _, request = waiting("support", script(REFUND))

@@ -7,6 +7,8 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from tests.cli.support import REFUND, script
+from tests.telemetry.receiver import PROJECT_ID, TENANT_ID, Receiver
+from waypost.telemetry.tracing import flush
 
 HOSTILE = "[red]x[/] \x1b[2J\x9b1m\x1b]0;title\x07 \u202egnp.exe \r\x08 :smile:"
 HIDDEN = "\x1b\x9b\x07\u202e\r\x08"
@@ -67,22 +69,26 @@ def test_a_teams_tree_shows_who_waits(desk, waiting):
     assert "worker back_office/support" in desk("inbox").out
 
 
-def test_show_gives_the_link_of_a_traced_run(desk, monkeypatch):
+def test_show_gives_the_link_of_a_traced_run(desk):
     run = desk("run", "support", "hello", "--json").json["id"]
     assert desk("show", run, "--json").json["trace_url"] is None
 
-    async def trace_url(self, run_id):
-        return f"https://traces.example/{run_id}"
+    with Receiver() as receiver, receiver.tracing():
+        run = desk("run", "support", "hello", "--json").json["id"]
+        flush(30)
+        (root,) = receiver.roots
+        url = desk("show", run, "--json").json["trace_url"]
+        assert url.endswith(f"/o/{TENANT_ID}/projects/p/{PROJECT_ID}/r/{root['id']}?poll=true")
+        assert f"trace  {url}\n" in desk("show", run).out
 
-    monkeypatch.setattr("waypost.runs.reader.Reader.trace_url", trace_url)
-    assert f"trace  https://traces.example/{run}\n" in desk("show", run).out
+        receiver.mode = "error"
+        shown = desk("show", run)
+        assert shown.code == 0 and "You said: hello" in shown.out and url not in shown.out
 
 
 def test_text_from_outside_cannot_drive_the_terminal_or_hide(desk):
     args = {"order_id": "10\u200b42\u3164", "amount": 1, "note": HOSTILE + "长" * 2000 + "END"}
-    turns = script(
-        ["update_plan", {"steps": [HOSTILE]}], ["look", {"echo": HOSTILE}], ["refund", args], HOSTILE
-    )
+    turns = script(["update_plan", {"steps": [HOSTILE]}], ["look", {"echo": HOSTILE}], ["refund", args], HOSTILE)
     started = desk("run", "support", turns, "--user", HOSTILE, "--thread", HOSTILE)
     (request,) = desk("inbox", "--json").json
     assert request["args"] == args
@@ -106,9 +112,7 @@ def test_the_audit_says_who_asked_proposed_and_decided_and_what_ran(desk, waitin
     run, request = waiting("support", script(REFUND, "Paid."), "--user", "ann")
     desk("approve", request, "--by", "maria", "--set", "amount=10")
     rows = [json.loads(line) for line in desk("audit", run).out.splitlines()]
-    assert [
-        (row["action"], row["actor"], (row["args"] or {}).get("amount"), row["outcome"]) for row in rows
-    ] == [
+    assert [(row["action"], row["actor"], (row["args"] or {}).get("amount"), row["outcome"]) for row in rows] == [
         ("asked", "ann", None, None),
         ("proposed", "scripted", 100, None),
         ("requested", None, 100, "approval"),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import COMMAND, PATIENCE, REFUND, effects, finish, say, script, terminal, until
+from tests.cli.support import COMMAND, PATIENCE, REFUND, effects, finish, heed_ctrl_c, say, script, terminal, until
 
 HEAVY = {"langchain", "langchain_core", "langgraph", "langsmith", "sqlalchemy", "alembic", "chromadb", "desk"}
 LIST_MODULES = """
@@ -36,12 +36,10 @@ def test_help_and_listings_import_nothing_heavy(desk, waiting):
     held, _ = waiting("support", script(REFUND))
     commands = [["--help"], ["inbox"], ["inbox", "--json"], ["runs"], ["runs", "--json"], ["show", done]]
     commands += [["show", held], ["show", held, "--json"], ["audit"], ["--version"]]
-    found = subprocess.run(
-        [sys.executable, "-c", LIST_MODULES, json.dumps(commands)], capture_output=True, text=True
-    )
+    found = subprocess.run([sys.executable, "-c", LIST_MODULES, json.dumps(commands)], capture_output=True, text=True)
     assert found.returncode == 0, found.stderr
     loaded = [set(json.loads(line)) for line in found.stderr.splitlines()]
-    assert not loaded[0] & {"pydantic", "rich"}
+    assert not loaded[0] & {"pydantic", "pydantic_core", "rich"}
     assert not loaded[-1] & HEAVY
     assert re.search(r"waypost \d+\.\d+", found.stdout)
 
@@ -83,9 +81,7 @@ def test_every_kind_of_request_is_decided_at_the_prompt(desk):
 
 
 def test_ctrl_c_lets_a_write_finish_and_pauses_the_run(desk):
-    turns = script(
-        ["update_plan", {"steps": ["Send it"]}], ["ship", {"how": "slowly"}], ["ship", {"how": "now"}]
-    )
+    turns = script(["update_plan", {"steps": ["Send it"]}], ["ship", {"how": "slowly"}], ["ship", {"how": "now"}])
     child = terminal("run", "support", turns)
     child.expect_exact("… ship")
     child.expect_exact("Ctrl-C pauses")
@@ -99,15 +95,13 @@ def test_ctrl_c_lets_a_write_finish_and_pauses_the_run(desk):
     assert (desk(*command).code, effects()) == (0, ["ship", "ship"])
 
 
-@pytest.mark.parametrize(
-    ("sent", "code", "status"), [(signal.SIGINT, 130, "paused"), (signal.SIGTERM, 143, "queued")]
-)
+@pytest.mark.parametrize(("sent", "code", "status"), [(signal.SIGINT, 130, "paused"), (signal.SIGTERM, 143, "queued")])
 def test_a_signal_cuts_a_slow_model_call_short(desk, sent, code, status):
     desk("run", "support", "hello")
     child = spawn(
         *("run", "slow", "hello", "--json"),
         env=os.environ | {"DESK_DELAY": "1000"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_ctrl_c,
     )
     until(lambda: desk("runs", "--status", "running", "--json").json)
     child.send_signal(sent)

@@ -33,7 +33,8 @@ def test_versions_are_compared_and_rolled_back(desk, monkeypatch):
         ("v2", "canary, 10%", 2, 0.5, -0.5),
         ("v3", None, 0, None, None),
     ]
-    assert "50%" in desk("versions").out
+    table = desk("versions").out
+    assert "50%" in table and "$" not in table, "A model with no known price is not shown as free."
     assert "canary v2 is stopped" in desk("versions", "rollback", "support").out
     assert "share = 0 " in Path("versions.toml").read_text()
     desk("versions", "rollback", "support").refused("none to go back to")

@@ -30,14 +30,10 @@ def letters(text):
 
 def test_real_meetings_killed_halfway_put_every_utterance_to_the_model_exactly_once(shared_data, db):
     folder = shared_data / "meetings"
-    parts = {
-        name: split(list(map(clean, parse(load(folder / name)).turns)), PART_TOKENS) for name in MEETINGS
-    }
+    parts = {name: split(list(map(clean, parse(load(folder / name)).turns)), PART_TOKENS) for name in MEETINGS}
     halves = {name: len(each) // 2 for name, each in parts.items()}
     command = [sys.executable, "-m", "tests.examples.minutes_victim", db, folder, json.dumps(halves)]
-    with subprocess.Popen(
-        command, env=os.environ | {"PYTHONPATH": str(ROOT)}, stdout=subprocess.PIPE
-    ) as victim:
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, stdout=subprocess.PIPE) as victim:
         try:
             assert victim.stdout.readline() == b"halfway\n"
         finally:
@@ -74,3 +70,20 @@ def test_the_same_command_goes_on_after_a_stop_at_the_prompt(db):
         assert len(server.requests) == 1
     assert "Tell the shops." in Path("minutes/weekly/minutes.md").read_text()
     assert len(list(Path("minutes/outbox").glob("*.eml"))) == 1
+
+
+def test_waypost_run_takes_a_path_and_the_inbox_decides(waypost, db, monkeypatch):
+    monkeypatch.delitem(sys.modules, "examples.meeting_minutes.app", raising=False)
+    Path("周会.txt").write_text((SAMPLES / "weekly.txt").read_text())
+    usual = ("--app", "examples.meeting_minutes.app", "--db", db, "--json")
+    with Loopback([WEEKLY_NOTES.model_dump_json()]) as server:
+        monkeypatch.setenv("MINUTES_MODEL", "scripted")
+        monkeypatch.setenv("MINUTES_BASE_URL", server.url)
+        result = waypost("run", "周会.txt", *usual)
+        for tool in ("save_minutes", "mail_minutes"):
+            [request] = result.json["pending"]
+            assert (result.code, request["tool"]) == (3, tool)
+            result = waypost("approve", request["id"], *usual)
+    assert (result.code, len(server.requests)) == (0, 1)
+    assert result.json["output"]["minutes"]["actions"][0]["owner"] == "Mia Costa"
+    assert "Tell the shops." in Path("minutes/周会/minutes.md").read_text()

@@ -1,9 +1,13 @@
 """The research team, with a scripted model."""
 
+import sys
+
 import pytest
+from langchain_core.messages import convert_to_messages
 
 from examples.research_team.library import Library
 from examples.research_team.team import build
+from tests.models.loopback import Loopback, calls
 from waypost import InvalidInput, Runner, ToolError
 from waypost.testing import ScriptedModel, call
 
@@ -37,6 +41,24 @@ def test_three_workers_answer_from_the_documents_and_a_false_citation_is_sent_ba
     assert "2: April" in results[2]
     [sent_back] = [event for event in events if event.type == "task_sent_back"]
     assert "[ovens.md:99] is no place" in str(sent_back.data)
+
+
+def test_waypost_run_answers_and_show_says_who_did_what(waypost, db, monkeypatch):
+    def reply(body):
+        said = script(convert_to_messages(body["messages"]))
+        if isinstance(said, str):
+            return said
+        return calls(*((each["name"], each["args"]) for each in (said if isinstance(said, list) else [said])))
+
+    monkeypatch.delitem(sys.modules, "examples.research_team.app", raising=False)
+    with Loopback(reply) as server:
+        monkeypatch.setenv("RESEARCH_MODEL", "scripted")
+        monkeypatch.setenv("RESEARCH_BASE_URL", server.url)
+        result = waypost("run", "--app", "examples.research_team.app", "--db", db, "Which oven should we buy?")
+    assert result.code == 0 and ANSWER in result.out, result
+    [run] = waypost("runs", "--db", db, "--json").json
+    shown = waypost("show", run["id"], "--db", db).out
+    assert all(f"[{worker}]" in shown for worker in ("researcher", "checker", "writer")) and "sent back" in shown
 
 
 @pytest.fixture

@@ -70,18 +70,14 @@ def versions(
                 raise InvalidInput(f"{agent.name} has no file of versions. Give it one with versions=PATH.")
             done = file.roll_back()
             return (
-                output.write_json({"workflow": agent.name, "done": done})
-                if as_json
-                else output.write(text.line(done))
+                output.write_json({"workflow": agent.name, "done": done}) if as_json else output.write(text.line(done))
             )
         case [_, _, *_]:
             raise InvalidInput("That is not understood. Use `versions [AGENT]` or `versions rollback AGENT`.")
     name = words[0] if words else None
     parts = load_workflows(app) if has_app(app) else []
     files: dict[str, Versions] = {
-        each.name: file
-        for each in parts
-        if (file := getattr(each, "versions", None)) and name in (None, each.name)
+        each.name: file for each in parts if (file := getattr(each, "versions", None)) and name in (None, each.name)
     }
     rows = scores.with_roles(read_stored(db, lambda runner: scores.by_version(runner, name)), files)
     if as_json:
@@ -92,6 +88,8 @@ def versions(
     def cells(row: dict[str, Any]) -> list[str]:
         forms = {"completion": "{:.0%}", "turns": "{:.1f}", "cost": "${:.4f}"}
         means = ["-" if row[key] is None else form.format(row[key]) for key, form in forms.items()]
+        if not row["cost"]:
+            means[-1] = "-"  # No price is known, which is not the same as free.
         rating = f"{row['feedback']:.2f} ({row['rated']})" if row["rated"] else "-"
         return [row["workflow"], row["version"] or "-", str(row["runs"]), *means, rating, row["role"] or ""]
 

@@ -11,6 +11,7 @@ from typing import Any
 from waypost.errors import InvalidInput
 from waypost.records import Request
 
+_NARROW = str.maketrans("０１２３４５６７８９．。－", "0123456789..-")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -87,9 +88,7 @@ def argument_names(request: Request) -> list[str]:
 def with_argument(request: Request, args: Mapping[str, Any], name: str, given: str) -> dict[str, Any]:
     """`args` with one changed. Text stays text, so an order "1042" does not become a number."""
     if name not in (names := argument_names(request)):
-        raise InvalidInput(
-            f"Request {request.id} has no argument {name!r}. It has: {', '.join(names) or 'none'}."
-        )
+        raise InvalidInput(f"Request {request.id} has no argument {name!r}. It has: {', '.join(names) or 'none'}.")
     schema = (request.schema or {}).get("properties", {}).get(name)
     return {**args, name: _fitting(schema if isinstance(schema, Mapping) else {}, given, args.get(name))}
 
@@ -99,5 +98,7 @@ def _fitting(schema: Mapping[str, Any], given: str, before: Any) -> Any:
     types = {name for each in declared if each for name in ([each] if isinstance(each, str) else each)}
     if "null" in types and given == "null":
         return None
+    if types and types <= {"number", "integer", "null"}:  # A Chinese keyboard may type full-width digits.
+        given = given.translate(_NARROW)
     is_text = types - {"null"} == {"string"} or (isinstance(before, str) and (not types or "string" in types))
     return given if is_text else json_or_text(given)

@@ -1,0 +1,3 @@
+from tests.cli.conftest import waypost
+
+__all__ = ["waypost"]
