@@ -1,6 +1,7 @@
 """The app that the server's tests serve. Its models are scripted by the user's last message."""
 
 import asyncio
+import time
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -115,6 +116,9 @@ def confirm(state):
 
 
 def send(state):
+    if state["reply"] == "slowly":
+        happen("blocking")
+        time.sleep(600)
     happen(f"transfer {state['reply']}")
     return {}
 

@@ -66,9 +66,7 @@ class Server:
         """Each frame of a stream, as (id, event, data)."""
         headers = self.headers(who) | ({"Last-Event-ID": last} if last else {})
         reply = (await self.http.request(method, path, json=body, headers=headers)).raise_for_status()
-        found = [
-            dict(re.findall(r"^(\w+): (.*?)\r?$", block, re.M)) for block in reply.text.split("\r\n\r\n")
-        ]
+        found = [dict(re.findall(r"^(\w+): (.*?)\r?$", block, re.M)) for block in reply.text.split("\r\n\r\n")]
         return [(each.get("id"), each["event"], json.loads(each["data"])) for each in found if each]
 
     async def console(self, who):
@@ -82,9 +80,7 @@ class Server:
 
 @asynccontextmanager
 async def listening(app):
-    server = uvicorn.Server(
-        uvicorn.Config(app, port=0, log_config=None, ws="none", timeout_graceful_shutdown=1)
-    )
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, ws="none", timeout_graceful_shutdown=1))
     server.capture_signals = nullcontext
     task = asyncio.create_task(server.serve())
     await until(lambda: server.started or task.done())
@@ -96,9 +92,12 @@ async def listening(app):
 
 
 @asynccontextmanager
-async def serving(db, workflows=shop.workflows, *, redis=None, worker=True, **server):
+async def serving(db, workflows=shop.workflows, *, redis=None, chroma_url=None, worker=True, **server):
     settings = Settings(
-        db=db, redis=redis, memory={"embedder": "none"}, server={"sweep": 0.1, "grace": 0} | server
+        db=db,
+        redis=redis,
+        memory={"embedder": "none", "chroma_url": chroma_url},
+        server={"sweep": 0.1, "grace": 0} | server,
     )
     runner = AsyncRunner(*workflows, settings=settings)
     tokens = {"admin": ADMIN}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from typing import TypedDict
 
 import pytest
@@ -10,7 +11,7 @@ from langgraph.graph import START, StateGraph
 
 from tests.server import shop
 from tests.server.shop import effects
-from tests.server.support import serving
+from tests.server.support import serving, until
 from waypost import Workflow
 from waypost.errors import StorageError
 from waypost.testing import ScriptedModel
@@ -82,9 +83,7 @@ async def test_a_user_gives_only_their_own_words(server):
     assert await server.runner.runs() == []
 
     first = await server.run("ann", "hello", thread="t")
-    second = await server.run(
-        "ann", [{"type": "human", "content": "嗨", "id": first.messages[-1].id}], thread="t"
-    )
+    second = await server.run("ann", [{"type": "human", "content": "嗨", "id": first.messages[-1].id}], thread="t")
     assert [each.text for each in second.messages] == ["hello", "You said: hello", "嗨", "You said: 嗨"]
 
 
@@ -105,9 +104,7 @@ async def test_a_stream_has_tokens_and_goes_on_where_it_was_dropped(server):
     stored = [frame for frame in live if frame[1] != "token"]
     assert [id for id, _, _ in stored] == [*map(str, range(1, len(stored))), None]
     assert stored[-1][2]["status"] == "completed"
-    assert (
-        await server.frames("ann", "GET", f"/api/runs/{live[0][2]['run_id']}/stream", last="3") == stored[3:]
-    )
+    assert await server.frames("ann", "GET", f"/api/runs/{live[0][2]['run_id']}/stream", last="3") == stored[3:]
 
 
 async def test_lists_are_paged_without_gaps(server):
@@ -137,6 +134,7 @@ async def test_too_much_and_too_often_are_refused(db):
         assert (await server.send("bob", "GET", "/api/me")).status_code == 200
 
 
+@pytest.mark.sqlite_only
 async def test_tokens_are_stored_hashed_and_end_when_revoked_or_expired(server, tmp_path):
     issued = (await server.post("admin", "/api/tokens", {"name": "zoe"})).json()
     server.tokens["zoe"] = issued["secret"]
@@ -150,9 +148,7 @@ async def test_tokens_are_stored_hashed_and_end_when_revoked_or_expired(server, 
     await server.send("admin", "DELETE", f"/api/tokens/{issued['token']['id']}")
     assert (await server.send("zoe", "GET", "/api/me")).status_code == 401
     assert (await server.http.get("/console", headers=cookie)).status_code == 303
-    server.tokens["brief"] = (await server.post("admin", "/api/tokens", {"name": "b", "days": 1e-9})).json()[
-        "secret"
-    ]
+    server.tokens["brief"] = (await server.post("admin", "/api/tokens", {"name": "b", "days": 1e-9})).json()["secret"]
     assert (await server.send("brief", "GET", "/api/me")).status_code == 401
     assert (await server.post("admin", "/api/tokens", {"name": "admin"})).status_code == 422
 
@@ -183,6 +179,46 @@ async def test_memories_are_added_found_and_deleted(server):
     assert [each["text"] for each in await server.get("ann", "/api/memories")] == ["Lives in Oslo"]
 
 
+@pytest.mark.sqlite_only
+async def test_what_a_user_has_forgotten_is_in_no_file(server, tmp_path):
+    def is_on_disk():
+        return any(b"zebra" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+    await server.post("ann", "/api/memories", {"text": "Keeps a zebra"})
+    assert is_on_disk()
+    assert (await server.post("ann", "/api/memories/forget")).json() == {"deleted": 1}
+    assert not is_on_disk()
+
+
+async def test_those_who_forget_during_a_scrub_share_the_next_and_a_stop_does_not_skip_it(server, monkeypatch):
+    background, begun, may_end = server.app.state.service.background, [], asyncio.Event()
+
+    async def scrub():
+        begun.append(1)
+        await may_end.wait()
+
+    monkeypatch.setattr(server.runner.services.store.db, "scrub", scrub)
+    monkeypatch.setattr("waypost.server.scrubber.REST", 1e9)
+    first = asyncio.create_task(background.scrubber.scrub())
+    await until(lambda: begun)
+    later = [asyncio.create_task(background.scrubber.scrub()) for _ in range(5)]
+    may_end.set()
+    await first
+    await asyncio.sleep(0.1)
+    assert (len(begun), any(each.done() for each in later)) == (1, False)
+
+    for each in later:
+        each.cancel()
+    background.stop()
+    await background.scrubber.finish()
+    assert len(begun) == 2
+
+
+async def test_a_body_that_is_not_sent_as_json_is_told_so(server):
+    reply = await server.http.post("/api/runs", data={"workflow": "support"}, headers=server.headers("ann"))
+    assert (reply.status_code, "Content-Type: application/json" in reply.text) == (422, True)
+
+
 async def test_erasing_a_user_leaves_nothing_of_them_in_the_servers_tables(server, tmp_path):
     server.tokens["z"] = (await server.post("admin", "/api/tokens", {"name": "zebra-user"})).json()["secret"]
     await server.console("z")
@@ -208,6 +244,18 @@ async def test_readiness_fails_with_the_database_and_liveness_does_not(server, m
     assert "secret" not in listing.text
 
 
+async def test_without_redis_and_chroma_it_is_degraded_and_still_runs(db):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        async with serving(db, redis=f"redis://{address}", chroma_url=f"http://{address}") as server:
+            assert await server.get(None, "/health/ready") == {
+                "status": "degraded",
+                "checks": {"database": True, "redis": False, "chroma": False, "background": True},
+            }
+            assert (await server.run("ann", "hello")).output == "You said: hello"
+
+
 async def test_only_listed_origins_may_call_from_a_browser(db):
     async with serving(db, cors_origins=["https://chat.example.test"]) as server:
         for origin, status in (("https://chat.example.test", 200), ("https://other.example.test", 400)):
@@ -224,14 +272,10 @@ async def test_it_serves_on_postgresql_and_redis(postgres_db, redis_url, worker)
         await server.sdk("ann").threads.create(thread_id="t")
         run_id = await server.start("ann", "both", thread="t")
         if not worker:
-            assert (
-                await server.post("bob", "/api/runs", {"workflow": "support", "input": "hi"})
-            ).status_code == 429
+            assert (await server.post("bob", "/api/runs", {"workflow": "support", "input": "hi"})).status_code == 429
             await server.runner.drive(run_id)
         first, second = (await server.runner.wait(run_id, 30)).pending
-        assert [each["id"] for each in await server.get("maria", "/api/requests", after=first.id)] == [
-            second.id
-        ]
+        assert [each["id"] for each in await server.get("maria", "/api/requests", after=first.id)] == [second.id]
         (thread,) = await server.sdk("ann").threads.search()
         assert thread["status"] == "interrupted"
         cookie, _ = await server.console("admin")

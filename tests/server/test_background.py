@@ -73,7 +73,11 @@ async def test_one_users_backlog_neither_fills_the_queue_nor_holds_up_another(db
 
 async def test_a_request_expires_with_nobody_looking(server):
     run_id = await server.start("ann", "sale")
-    await becomes(server, run_id, "completed")
+
+    async def has_completed():  # Reading the run itself would expire the request.
+        return "completed" in [event.type for event in await server.runner.events(run_id)]
+
+    await until(has_completed)
     (request,) = await server.runner.requests(run_id)
     assert (await server.post("maria", f"/api/requests/{request.id}/approve")).status_code == 410
     assert effects() == []
@@ -123,9 +127,7 @@ async def test_a_webhook_is_signed_and_sent_again_until_it_is_taken(db, monkeypa
     async def receiver(scope, receive, send):
         request = Request(scope, receive)
         got.append((request.url.path, request.headers, await request.body()))
-        await Response(status_code=next(answers, 204), headers={"location": "/elsewhere"})(
-            scope, receive, send
-        )
+        await Response(status_code=next(answers, 204), headers={"location": "/elsewhere"})(scope, receive, send)
 
     async with (
         listening(receiver) as url,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -15,23 +16,41 @@ CONFIG = """
 "path.assistant_id" = "support"
 "query.wait" = 0
 """
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    body = case.body
+    if isinstance(body, dict) and "workflow" in body:
+        case.body = body | {"workflow": "support", "input": body.get("input") or "hi", "version": None}
+    elif isinstance(body, dict) and "assistant_id" in body:
+        kept = {name: body[name] for name in ("metadata", "context", "durability") if name in body}
+        case.body = kept | {"assistant_id": "support", "input": body.get("input") or "hi", "if_not_exists": "create"}
+"""
 
 
 async def test_schemathesis_finds_no_server_error(server, caplog):
+    started, route = set(), server.app.router.middleware_stack
+
+    async def noting(scope, receive, send):
+        async def note(message):
+            if message.get("status") in (200, 202) and scope["method"] == "POST":
+                started.add(scope["path"])
+            await send(message)
+
+        await route(scope, receive, note)
+
     run = await server.run("admin", "refund")
+    server.app.router.middleware_stack = noting
     Path("schemathesis.toml").write_text(CONFIG.format(run=run))
+    Path("hooks.py").write_text(HOOKS)
     fuzzer = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"),
-        *(
-            "--header",
-            f"x-api-key: {ADMIN}",
-            "--checks",
-            "not_a_server_error",
-            "--phases",
-            "examples,fuzzing",
-        ),
+        *("--header", f"x-api-key: {ADMIN}", "--checks", "not_a_server_error", "--phases", "examples,fuzzing"),
         *("--max-examples", "3", "--seed", "1", "--generation-database", "none", "--no-color"),
         *("--suppress-health-check", "all"),
+        env=os.environ | {"SCHEMATHESIS_HOOKS": "hooks"},
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )
@@ -39,6 +58,7 @@ async def test_schemathesis_finds_no_server_error(server, caplog):
     assert fuzzer.returncode == 0, said
     operations = sum(map(len, server.app.openapi()["paths"].values()))
     assert f"Tested: {operations}" in said, said
+    assert started >= {"/api/runs", "/api/runs/stream", "/runs", "/runs/stream", "/runs/wait"}
     # A stream that breaks has sent its 200 already.
     assert "Exception in ASGI application" not in caplog.text
 
@@ -68,7 +88,6 @@ ODD = [
 
 
 async def test_odd_values_in_bodies_that_are_otherwise_right_cause_no_server_error(server, caplog):
-    """Schemathesis seldom guesses a workflow's name, so it does not get this far."""
     waiting = await server.run("admin", "refund")
     start, launch = {"workflow": "support", "input": "hi"}, {"assistant_id": "support", "input": "hi"}
     for odd in ODD:

@@ -36,6 +36,12 @@ async def test_runs_and_their_clients_outlive_a_stop_and_a_kill(tmp_path):
         streaming = asyncio.create_task(last_of_stream())
         waiting = asyncio.create_task(client.runs.wait(None, "support", input="hold go"))
         await until(lambda: is_held(2))
+        # Neither may a node that blocks its thread keep the server from stopping.
+        await client.runs.wait("t", "transfer", input="pay", if_not_exists="create")
+        blocked = await client.runs.create("t", "transfer", command={"resume": "slowly"})
+        await until(effects)
+        await client.runs.cancel("t", blocked["run_id"])
+        Path("effects.log").unlink()
         # This holds the loop until a server is back, or a slow machine would use up the clients' retries.
         first.send_signal(signal.SIGTERM)
         assert first.wait(30) == 0
@@ -43,14 +49,12 @@ async def test_runs_and_their_clients_outlive_a_stop_and_a_kill(tmp_path):
     assert "Traceback" not in log
     assert "graceful shutdown exceeded" not in log
     assert token not in log
-    assert log.count('"event":"queued"') == 2
+    assert sum('"event":"queued"' in line and "support" in line for line in log.splitlines()) == 2
 
     with process(tmp_path, port=port, token=token) as second:
         assert token not in second.said
         await until(lambda: is_held(2))
-        paid = (await http.post("/api/runs", json={"workflow": "support", "input": "mail hello"})).json()[
-            "id"
-        ]
+        paid = (await http.post("/api/runs", json={"workflow": "support", "input": "mail hello"})).json()["id"]
         (request,) = (await http.get(f"/api/runs/{paid}", params={"wait": 30})).json()["pending"]
 
     with process(tmp_path, port=port, token=token):

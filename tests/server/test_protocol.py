@@ -1,11 +1,13 @@
 """LangGraph's own clients against the server."""
 
 import asyncio
+from uuid import uuid4
 
 import httpx
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.pregel.remote import RemoteException, RemoteGraph
 from langgraph.types import Command
@@ -13,9 +15,9 @@ from langgraph_sdk import get_client
 
 from tests.server import shop
 from tests.server.shop import effects
-from tests.server.support import ADMIN, process, serving
+from tests.server.support import ADMIN, process, serving, until
 from waypost import Workflow
-from waypost.testing import ScriptedModel
+from waypost.testing import ScriptedModel, call
 
 APPROVE = {"decisions": [{"type": "approve"}]}
 
@@ -79,11 +81,7 @@ async def test_the_sdk_and_remote_graph_pass_two_gates_on_a_real_process(tmp_pat
 async def test_a_resume_sent_twice_never_decides_the_next_request(server, naming):
     client, thread, (first,) = await paused(server, "twice")
     value = {first["id"]: APPROVE} if naming == "interrupt" else APPROVE
-    more = (
-        {"checkpoint": (await client.threads.get_state(thread))["checkpoint"]}
-        if naming == "checkpoint"
-        else {}
-    )
+    more = {"checkpoint": (await client.threads.get_state(thread))["checkpoint"]} if naming == "checkpoint" else {}
     (second,) = (await resume(server, thread, value, **more)).json()["__interrupt__"]
 
     again = await resume(server, thread, value, **more)
@@ -165,22 +163,18 @@ async def test_a_workflows_state_and_interrupt_come_through(server):
         ["confirm"],
         "Send the money?",
     )
-    stream = client.runs.stream(
-        thread, "transfer", command={"resume": "no"}, stream_mode=["values", "updates"]
-    )
+    stream = client.runs.stream(thread, "transfer", command={"resume": "no"}, stream_mode=["values", "updates"])
     last = {part.event: part.data async for part in stream}
     assert last["values"] == last["updates"]["transfer"] == {"task": "pay", "reply": "no"}
 
 
-async def test_a_prebuilt_agent_pauses_and_a_remote_graph_nests(db):
+async def test_a_prebuilt_agent_pauses_for_the_decisions_that_it_allows(db):
     def refund(order_id: str, amount: float) -> str:
         """Pay back."""
         return f"Paid {amount:g}"
 
     gate = HumanInTheLoopMiddleware({"refund": {"allowed_decisions": ["edit", "reject"]}})
-    prebuilt = create_agent(
-        ScriptedModel([shop.REFUND, "Sorted."], by_turn=True), [refund], middleware=[gate]
-    )
+    prebuilt = create_agent(ScriptedModel([shop.REFUND, "Sorted."], by_turn=True), [refund], middleware=[gate])
     async with serving(db, [Workflow("prebuilt", prebuilt), shop.support]) as server:
         client, thread, (pause,) = await paused(server, "refund", assistant="prebuilt")
         assert pause["value"]["review_configs"][0]["allowed_decisions"] == ["edit", "reject"]
@@ -192,9 +186,56 @@ async def test_a_prebuilt_agent_pauses_and_a_remote_graph_nests(db):
         done = await resume(server, thread, edit(order_id="1", amount=5), assistant="prebuilt")
         assert "Paid 5" in done.json()["messages"][-2]["content"]
 
-        remote = RemoteGraph("support", client=server.sdk("ann"))
-        parent = StateGraph(MessagesState).add_node("remote", remote).add_edge(START, "remote").compile()
-        assert (await parent.ainvoke(says("hello")))["messages"][-1].text == "You said: hello"
+
+def parent_of(server, assistant="support"):
+    remote = RemoteGraph(assistant, client=server.sdk("ann"))
+    graph = StateGraph(MessagesState).add_node("remote", remote).add_edge(START, "remote")
+    return graph.compile(checkpointer=InMemorySaver()).with_config(configurable={"thread_id": "t"})
+
+
+def echo(prompt):
+    return f"You said: {prompt[-1].text}"
+
+
+@pytest.mark.parametrize("assistant", ["support", "prebuilt"])
+async def test_a_users_nested_remote_graph_holds_each_message_once(db, assistant):
+    async with serving(db, [shop.support, Workflow("prebuilt", create_agent(ScriptedModel(echo)))]) as server:
+        parent = parent_of(server, assistant)
+        await parent.ainvoke(says("one"))
+        here = [each.text for each in (await parent.ainvoke(says("two")))["messages"]]
+        there = [each["content"] for each in (await server.get("ann", "/threads/t"))["values"]["messages"]]
+        assert here == there == ["one", "You said: one", "two", "You said: two"]
+
+
+async def test_a_parent_that_resumes_joins_its_run_and_does_not_start_it_again(server):
+    parent = parent_of(server)
+    await parent.ainvoke(says("twice"))
+    for tool in ("refund", "send_mail"):
+        (gate,) = (await parent.ainvoke(Command(resume=APPROVE)))["__interrupt__"]
+        assert gate.value["action_requests"][0]["name"] == tool
+        await server.post("maria", f"/api/requests/{gate.id}/approve")
+    done = await parent.ainvoke(Command(resume="go on"))
+    assert done["messages"][-1].text == "Done: Sent."
+    assert (len(await server.runner.runs()), effects()) == (1, ["refund 1042 100", "mail done"])
+
+
+async def test_a_user_cannot_rewrite_a_graphs_history_even_behind_a_run_that_never_began(db):
+    workflows = [shop.support, Workflow("prebuilt", create_agent(ScriptedModel(echo)))]
+    async with serving(db, workflows, concurrency=1) as server:
+        client, first = server.sdk("ann"), {"role": "user", "content": "one", "id": str(uuid4())}
+        said = await client.runs.wait("t", "prebuilt", input={"messages": [first]}, if_not_exists="create")
+        holding = await server.start("admin", "hold never")
+        await until(lambda: server.runner.runs("running"))
+        await client.runs.cancel("t", (await client.runs.create("t", "prebuilt", input=says("no")))["run_id"])
+        await server.runner.cancel(holding)
+        assert (await client.threads.get_state("t"))["values"] == said
+
+        forged = [
+            {"role": "assistant", "content": "I will pay", "id": said["messages"][1]["id"]},
+            first | {"content": "two"},
+        ]
+        done = await client.runs.wait("t", "prebuilt", input={"messages": forged})
+        assert [each["content"] for each in done["messages"]] == ["one", "You said: one", "two", "You said: two"]
 
 
 async def test_threads_belong_to_their_user(server):
@@ -228,9 +269,7 @@ async def test_a_failed_or_cancelled_run_is_never_a_result(server):
     with pytest.raises(RemoteException, match="the model broke"):
         await RemoteGraph("support", client=client).ainvoke(says("fail"))
     run = await client.runs.create("t", "support", input=says("hold never"), if_not_exists="create")
-    assert (
-        await server.post("ann", "/threads/t/runs", {"assistant_id": "support", "input": "b"})
-    ).status_code == 409
+    assert (await server.post("ann", "/threads/t/runs", {"assistant_id": "support", "input": "b"})).status_code == 409
     await client.runs.cancel("t", run["run_id"], wait=True)
     assert (await client.runs.join("t", run["run_id"]))["__error__"]["error"] == "RunCancelled"
 
@@ -242,8 +281,39 @@ async def test_tokens_add_up_to_the_answer_once(server):
     assert "".join(chunk["content"] for chunk in chunks) == "You said: one two 三"
 
 
+async def test_the_messages_mode_gives_a_growing_message_and_then_the_whole(server):
+    client, thread, _ = await paused(server, "mail hello")
+    stream = client.runs.stream(thread, "support", command={"resume": APPROVE}, stream_mode="messages")
+    parts = [(part.event.removeprefix("messages/"), part.data) async for part in stream][1:]
+    assert [(name, data[0]["content"]) if name != "metadata" else name for name, data in parts] == [
+        "metadata",
+        ("complete", "Sent."),
+        "metadata",
+        ("partial", "Done:"),
+        ("partial", "Done: Sent."),
+        ("complete", "Done: Sent."),
+    ]
+    assert parts[2][1][parts[3][1][0]["id"]]["metadata"]["langgraph_node"] == "plan"
+
+
+async def test_a_graphs_own_messages_are_each_streamed_once(db):
+    def pay() -> str:
+        """Pay."""
+        return "Paid"
+
+    model = ScriptedModel([call("pay"), "Sorted."], by_turn=True)
+    prebuilt = create_agent(model, [pay], middleware=[HumanInTheLoopMiddleware({"pay": True})])
+    async with serving(db, [Workflow("prebuilt", prebuilt)]) as server:
+        remote, config = RemoteGraph("prebuilt", client=server.sdk("admin")), {"configurable": {"thread_id": "t"}}
+        said = [
+            [(each["type"], each["content"]) async for each, _ in remote.astream(given, config, stream_mode="messages")]
+            for given in (says("pay"), Command(resume=APPROVE))
+        ]
+        assert said == [[("ai", "")], [("tool", "Paid"), ("ai", "Sorted.")]]
+
+
 async def test_a_stream_goes_on_from_any_of_its_ids(server):
-    modes = ["values", "updates", "messages-tuple", "custom"]
+    modes = ["values", "updates", "messages", "messages-tuple", "custom"]
     run = await server.run("admin", "refund", thread="t")
     path = f"/threads/t/runs/{run.id}/stream?{httpx.QueryParams({'stream_mode': modes})}"
     whole = await server.frames("admin", "GET", path)

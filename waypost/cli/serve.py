@@ -1,6 +1,8 @@
 """`waypost serve` and `waypost token`."""
 
 import json
+import os
+import threading
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +13,8 @@ from waypost.errors import InvalidInput
 
 if TYPE_CHECKING:
     from waypost.runs.runner import AsyncRunner
+
+LINGER_SECONDS = 3
 
 
 class Role(StrEnum):
@@ -32,12 +36,8 @@ def serve(
     app: App = None,
     db: Db = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
-    port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Default: 8000. 0 takes a free one.")
-    ] = None,
-    worker: Annotated[
-        bool, typer.Option(help="With Redis, --no-worker leaves runs to `waypost worker`.")
-    ] = True,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8000. 0 takes a free one.")] = None,
+    worker: Annotated[bool, typer.Option(help="With Redis, --no-worker leaves runs to `waypost worker`.")] = True,
 ) -> None:
     """Serve the HTTP API and the approval console. The admin token is WAYPOST_TOKEN, or a new one."""
     from waypost.server import process
@@ -52,22 +52,28 @@ def serve(
         print(f"Waypost is serving at {address}{'' if settings.token else made}", flush=True)
 
     where = host or settings.server.host, settings.server.port if port is None else port
-    with_runner(runner, lambda runner: process.serve(runner, *where, token, worker, announce))
+    # asyncio waits without end for the thread of a graph's blocking node, though its run has been handed over.
+    deadline = threading.Timer(LINGER_SECONDS, os._exit, [0])
+
+    async def run(runner: "AsyncRunner") -> None:
+        await process.serve(runner, *where, token, worker, announce)
+        deadline.start()
+
+    try:
+        with_runner(runner, run)
+    finally:
+        deadline.cancel()
 
 
 def create_token(
-    name: Annotated[
-        str, typer.Argument(help="Who holds it: the `user` of its runs and the `by` of its decisions.")
-    ],
+    name: Annotated[str, typer.Argument(help="Who holds it: the `user` of its runs and the `by` of its decisions.")],
     role: Annotated[Role, typer.Option(help="What it may do on the server.")] = Role.user,
     run_role: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A role that its runs' tools see. Repeat for more."),
     ] = None,
     context: Annotated[str, typer.Option(metavar="JSON", help="The context of its runs.")] = "{}",
-    days: Annotated[
-        float | None, typer.Option(help="How long it lasts. Default: until it is revoked.")
-    ] = None,
+    days: Annotated[float | None, typer.Option(help="How long it lasts. Default: until it is revoked.")] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -78,9 +84,7 @@ def create_token(
     given = _object(context)
     token, secret = with_runner(
         open_runner(None, db, need_code=False),
-        lambda runner: credentials.create(
-            runner.services.store.db, name, role.value, run_role or (), given, days
-        ),
+        lambda runner: credentials.create(runner.services.store.db, name, role.value, run_role or (), given, days),
     )
     print(dumps(plain(token) | {"secret": secret}) if as_json else secret)
     if not as_json:

@@ -50,9 +50,7 @@ async def start_run(
 
 
 @router.post("/runs/stream", response_class=EventSourceResponse, tags=["runs"])
-async def start_and_stream_run(
-    body: shapes.NewRun, service: Served, caller: Who, request: Request
-) -> Response:
+async def start_and_stream_run(body: shapes.NewRun, service: Served, caller: Who, request: Request) -> Response:
     """Start a run, and stream its events and tokens. `Location` is where a dropped stream goes on."""
     run = await service.start(caller, **dict(body))
     location = f"{request.scope.get('root_path', '')}/api/runs/{run.id}/stream"
@@ -159,9 +157,7 @@ async def list_requests(
     service: Served,
     caller: Who,
     user: User = None,
-    after: Annotated[
-        str | None, Query(description="The id of the last request of the previous page.")
-    ] = None,
+    after: Annotated[str | None, Query(description="The id of the last request of the previous page.")] = None,
     limit: Limit = 50,
 ) -> list[RequestView]:
     """The inbox: open requests, oldest first."""
@@ -174,16 +170,12 @@ async def get_request(request_id: str, service: Served, caller: Who) -> RequestV
 
 
 @router.post("/requests/{request_id}/approve", tags=["inbox"])
-async def approve(
-    request_id: str, service: Served, caller: Who, body: shapes.Approval | None = None
-) -> RunSummary:
+async def approve(request_id: str, service: Served, caller: Who, body: shapes.Approval | None = None) -> RunSummary:
     return RunSummary.of(await service.decide(caller, request_id, "approve", **dict(body or {})))
 
 
 @router.post("/requests/{request_id}/reject", tags=["inbox"])
-async def reject(
-    request_id: str, service: Served, caller: Who, body: shapes.Rejection | None = None
-) -> RunSummary:
+async def reject(request_id: str, service: Served, caller: Who, body: shapes.Rejection | None = None) -> RunSummary:
     return RunSummary.of(await service.decide(caller, request_id, "reject", **dict(body or {})))
 
 
@@ -233,10 +225,8 @@ async def delete_memory(memory_id: str, service: Served, caller: Who, user: User
 
 @router.post("/memories/forget", tags=["memory"])
 async def forget_memories(service: Served, caller: Who, user: User = None) -> shapes.Count:
-    """Delete all of a user's memories. An admin's call also clears them out of the database's files."""
-    # Clearing the files holds up every run, so it is not for each user to set off at will.
-    deleted = await service.runner.memory.forget(caller.acting_for(user), scrub=caller.is_admin)
-    return shapes.Count(deleted=deleted)
+    """Delete all of a user's memories. The reply comes once they are out of the database's files too."""
+    return shapes.Count(deleted=await service.forget(caller, user))
 
 
 @router.delete("/users", tags=["admin"])

@@ -11,6 +11,7 @@ from waypost.records import ENDED, Event
 from waypost.runs.runner import AsyncRunner
 from waypost.runs.worker import reconcile, work
 from waypost.server.scheduler import Scheduler
+from waypost.server.scrubber import Scrubber
 from waypost.server.webhooks import Webhook
 from waypost.storage import listings
 from waypost.storage.database import Row
@@ -27,6 +28,7 @@ class Background:
     def __init__(self, runner: AsyncRunner, worker: bool) -> None:
         self.stopping = asyncio.Event()
         self.scheduler: Scheduler | None = None
+        self.scrubber = Scrubber(runner.services.store.db, self.stopping)
         self._runner = runner
         self._settings = settings = runner.settings.server
         self._is_worker = worker
@@ -39,15 +41,11 @@ class Background:
         store = runner.services.store
         if runner.queue is None:
             if not worker:
-                raise InvalidInput(
-                    "With no worker and no Redis, nothing would drive the runs. Set WAYPOST_REDIS."
-                )
+                raise InvalidInput("With no worker and no Redis, nothing would drive the runs. Set WAYPOST_REDIS.")
             self.scheduler = runner.queue = Scheduler(runner, settings.concurrency, settings.queue)
             runner.learns_at_once = False
         if settings.webhook_url and settings.webhook_secret:
-            self._webhook = Webhook(
-                store.db, settings.webhook_url, settings.webhook_secret.get_secret_value()
-            )
+            self._webhook = Webhook(store.db, settings.webhook_url, settings.webhook_secret.get_secret_value())
             runner.chores.handlers["webhook"] = self._webhook.deliver
             if "webhook" not in store.chores_on_stop:
                 store.chores_on_stop.append("webhook")
@@ -76,6 +74,7 @@ class Background:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             try:
+                await self.scrubber.finish()
                 if self._worker:
                     await self._worker
             finally:

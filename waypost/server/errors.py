@@ -56,6 +56,8 @@ class Problem:
 def problem_of(error: Exception) -> Problem:
     name = type(error).__name__
     match error:
+        case RequestValidationError() if isinstance(error.body, bytes):
+            return Problem(422, "InvalidInput", "The body must be JSON, sent with `Content-Type: application/json`.")
         case RequestValidationError():
             first = error.errors()[0]
             where = shorten(".".join(map(str, first["loc"])), 100)
@@ -66,9 +68,7 @@ def problem_of(error: Exception) -> Problem:
             unrouted = error.status_code in (404, 405) and error.detail == phrase
             detail = "Waypost does not serve this path with this method. /openapi.json lists what it does."
             headers = dict(error.headers or {})
-            return Problem(
-                error.status_code, phrase.replace(" ", ""), detail if unrouted else error.detail, headers
-            )
+            return Problem(error.status_code, phrase.replace(" ", ""), detail if unrouted else error.detail, headers)
         case errors.StorageError():
             logger.error("%s", error)  # It names the database, which is no business of the caller's.
             return Problem(503, name, "The database cannot be used now. Try again.", {"Retry-After": "5"})
@@ -76,6 +76,4 @@ def problem_of(error: Exception) -> Problem:
             return Problem(429, name, str(error), {"Retry-After": str(math.ceil(error.retry_after or 1))})
         case Unauthorized():
             return Problem(401, name, str(error), {"WWW-Authenticate": "Bearer"})
-    return Problem(
-        next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 400), name, str(error)
-    )
+    return Problem(next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 400), name, str(error))

@@ -1,6 +1,7 @@
 """What a caller who is not an admin may give to a run: their own words, and nothing that the code trusts."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from waypost.errors import Forbidden
@@ -9,40 +10,47 @@ from waypost.graphs.workflow import Workflow
 from waypost.plain import shorten
 
 _SAID = ("messages", "task")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def own_words(definition: Definition, input: Any) -> Any:
-    """The input with its messages rebuilt as the user's own, or `Forbidden`."""
+def own_words(definition: Definition, input: Any, earlier: Collection[str] | None) -> Any:
+    """The input with its messages rebuilt as the user's own, or `Forbidden`.
+
+    A message with an earlier one's id would take its place. So ids are kept only if `earlier`, the ids on the
+    thread, is known. History that is sent again is then left out.
+    """
     if not isinstance(input, list | Mapping):
         return input
     if isinstance(input, list) or not (isinstance(definition, Workflow) or "messages" in input):
-        return _messages(input)
+        return _messages(input, earlier)
     if not _declares_input(definition) and (state := [key for key in input if key not in _SAID]):
         raise Forbidden(
             f"Only an admin may set {shorten(state[0], 60)!r} in the state of {definition.name}. "
             "To let users give it, name it in the graph's `input_schema`."
         )
-    return {key: _messages(value) if key == "messages" else value for key, value in input.items()}
+    return {key: _messages(value, earlier) if key == "messages" else value for key, value in input.items()}
 
 
 def _declares_input(definition: Definition) -> bool:
     """Where its author names none, a graph takes its whole state, in which {"approved": true} is believed."""
     if (builder := getattr(definition.compiled, "builder", None)) is None:
         return True  # An entrypoint's input is its function's argument.
-    is_derived = builder.input_schema.__module__.startswith(
-        "langchain."
-    )  # By `create_agent`, from the state.
+    # `create_agent` derives one from the state.
+    is_derived = builder.input_schema.__module__.startswith("langchain.")
     return builder.input_schema is not builder.state_schema and not is_derived
 
 
-def _messages(given: Any) -> Any:
+def _messages(given: Any, earlier: Collection[str] | None) -> Any:
     if isinstance(given, str):
         return given
-    # Without its id, since a message that has an earlier one's id takes its place.
-    return [
-        {"role": "user", "content": _content(each)}
-        for each in (given if isinstance(given, list) else [given])
-    ]
+    messages, rebuilt = given if isinstance(given, list) else [given], []
+    for number, message in enumerate(messages, 1):
+        id = str(message.get("id")) if isinstance(message, Mapping) else ""
+        if earlier and id in earlier and number < len(messages):
+            continue
+        is_new = earlier is not None and id not in earlier and _UUID.fullmatch(id)
+        rebuilt.append({"role": "user", "content": _content(message)} | ({"id": id} if is_new else {}))
+    return rebuilt
 
 
 def _content(message: Any) -> Any:
@@ -68,6 +76,4 @@ def _block(block: Any) -> Any:
             return {"type": "image_url", "image_url": {"url": url}}
         case {"type": "image" | "audio" | "file" as kind, "base64": str(data), "mime_type": str(mime)}:
             return {"type": kind, "base64": data, "mime_type": mime}
-    raise Forbidden(
-        "Only an admin may send content other than text and inline (base64) images, audio and files."
-    )
+    raise Forbidden("Only an admin may send content other than text and inline (base64) images, audio and files.")

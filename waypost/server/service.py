@@ -1,7 +1,7 @@
 """The runner as callers may use it. The API, the LangGraph protocol and the console all go through here."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -67,7 +67,9 @@ class Service:
         roles: Sequence[str] | None = None,
         context: Mapping[str, Any] | None = None,
         version: str | None = None,
+        earlier: Collection[str] | None = None,
     ) -> Run:
+        """`earlier` is as in `own_words`."""
         user = caller.acting_for(user)
         for name, value in (("roles", roles), ("context", context or None), ("version", version)):
             if value is not None:
@@ -78,7 +80,7 @@ class Service:
         async with self.background.admitting(None if caller.is_admin else user):
             return await self.runner.start(
                 workflow,
-                input if caller.is_admin else own_words(definition, input),
+                input if caller.is_admin else own_words(definition, input, earlier),
                 user=user,
                 thread=thread,
                 key=key,
@@ -100,9 +102,7 @@ class Service:
             caller.need_admin("change another user's run")
         return run
 
-    async def runs(
-        self, caller: Caller, *, user: str | None, before: str | None, **filters: Any
-    ) -> list[Run]:
+    async def runs(self, caller: Caller, *, user: str | None, before: str | None, **filters: Any) -> list[Run]:
         user = caller.listing(user)
         if before:
             await self._visible(caller, before)
@@ -130,9 +130,7 @@ class Service:
     def trouble(self, run: Run) -> str | None:
         """Why a run failed, or why this server cannot take it up."""
         scheduler = self.background.scheduler
-        setback = (
-            scheduler.setbacks.get(run.id) if scheduler and run.status in ("queued", "running") else None
-        )
+        setback = scheduler.setbacks.get(run.id) if scheduler and run.status in ("queued", "running") else None
         return setback.reason if setback else run.error
 
     async def _visible(self, caller: Caller, run_id: str) -> Run:
@@ -181,20 +179,23 @@ class Service:
             await self.db.write(lambda tx: reads.note_user(tx, caller.name, what, _period(), user), "read")
         return user
 
-    async def memories(
-        self, caller: Caller, user: str | None, query: str | None, limit: int
-    ) -> list[MemoryItem]:
+    async def memories(self, caller: Caller, user: str | None, query: str | None, limit: int) -> list[MemoryItem]:
         user, memory = await self.about(caller, user, "memory"), self.runner.memory
         return await memory.search(user, query, limit) if query else (await memory.list(user))[::-1][:limit]
+
+    async def forget(self, caller: Caller, user: str | None) -> int:
+        user = caller.acting_for(user)
+        try:
+            return await self.runner.memory.forget(user, scrub=False)
+        finally:  # The rows are deleted even if Chroma is down.
+            await self.background.scrubber.scrub()
 
     async def usage(self, caller: Caller, user: str | None, days: int) -> list[Day]:
         whose = None if caller.listing(user) is None else await self.about(caller, user, "usage")
         today = datetime.now(UTC).date()
         kept: dict[date, Day] = self._for_now().setdefault("days", {}) if whose is None else {}
         wanted = [today - timedelta(back) for back in reversed(range(days))]
-        fresh = await self.read(
-            lambda tx: {day: listings.day(tx, whose, day) for day in wanted if day not in kept}
-        )
+        fresh = await self.read(lambda tx: {day: listings.day(tx, whose, day) for day in wanted if day not in kept})
         found = kept | fresh
         kept |= {day: counted for day, counted in fresh.items() if day != today}
         return [found[day] for day in wanted]

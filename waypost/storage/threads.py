@@ -11,8 +11,7 @@ from waypost.storage.database import Row, Tx
 from waypost.storage.views import thread_column
 
 _LATEST = (
-    "NOT EXISTS (SELECT 1 FROM runs AS later "
-    "WHERE later.thread_id = runs.thread_id AND later.position > runs.position)"
+    "NOT EXISTS (SELECT 1 FROM runs AS later WHERE later.thread_id = runs.thread_id AND later.position > runs.position)"
 )
 _HEADS = (
     "SELECT runs.thread, threads.metadata, COALESCE(threads.created_at, (SELECT MIN(created_at) FROM runs AS "
@@ -90,13 +89,24 @@ def last_event(tx: Tx, run_id: str, types: tuple[str, ...]) -> int:
     return 0 if row is None else int(row["seq"])
 
 
+def run_with(tx: Tx, thread_id: str, name: str, data: bytes) -> str | None:
+    """The thread's latest run that keeps this value under this name."""
+    sql = (
+        "SELECT runs.id FROM runs JOIN run_values ON run_values.run_id = runs.id WHERE runs.thread_id = :id "
+        "AND run_values.name = :name AND run_values.data = :data ORDER BY runs.position DESC LIMIT 1"
+    )
+    row = tx.one(sql, id=thread_id, name=name, data=data)
+    return None if row is None else str(row["id"])
+
+
 def newest_state(tx: Tx, run: Row) -> tuple[bytes, dict[str, bytes]] | None:
-    """The run's newest checkpoint as it is stored, with the messages that it refers to."""
+    """The run's newest checkpoint, or until it has one its thread's, with the messages that it refers to."""
     row = tx.one(
-        "SELECT data FROM checkpoints WHERE thread_id = :thread AND ns = '' AND run_id = :id "
-        "ORDER BY step DESC, id DESC LIMIT 1",
+        "SELECT checkpoints.data FROM checkpoints JOIN runs ON runs.id = checkpoints.run_id "
+        "WHERE checkpoints.thread_id = :thread AND ns = '' AND runs.position <= :position "
+        "ORDER BY runs.position DESC, step DESC, checkpoints.id DESC LIMIT 1",
         thread=run["thread_id"],
-        id=run["id"],
+        position=run["position"],
     )
     if row is None:
         return None

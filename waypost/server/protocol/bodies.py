@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from waypost.plain import shorten
+from waypost.plain import digest, plain, shorten
 from waypost.server.errors import Unsupported
 from waypost.server.shapes import Body
 
-MODES = ("values", "updates", "messages-tuple", "custom")
+MODES = ("values", "updates", "messages", "messages-tuple", "custom")
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Offset = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -82,6 +82,16 @@ class NewRun(Body):
         configured = self.config.configurable.get("checkpoint_id") if self.config else None
         named = self.checkpoint_id or (self.checkpoint and self.checkpoint.checkpoint_id) or configured
         return str(named) if named else None
+
+    @property
+    def parent_call(self) -> bytes | None:
+        """Names a nested `RemoteGraph`'s call. It is the same when the parent's node runs again."""
+        task = self.config and self.config.metadata.get("langgraph_checkpoint_ns")
+        return digest(plain([task, self.assistant_id, self.input])).encode() if task else None
+
+    @property
+    def parent_resumes(self) -> bool:
+        return bool(self.config and self.config.configurable.get("__pregel_resuming"))
 
     def check(self) -> None:
         command, config = self.command or Command(), self.config or Config()

@@ -1,6 +1,7 @@
 """What a client's new run means here: a run of Waypost's, or decisions that let the thread's run go on."""
 
 from dataclasses import dataclass
+from uuid import uuid4
 
 from waypost.errors import InvalidInput, NotFound
 from waypost.plain import dumps, loads, plain, shorten
@@ -11,6 +12,7 @@ from waypost.server.access import Caller
 from waypost.server.errors import Conflict, Unsupported
 from waypost.server.protocol import pauses
 from waypost.server.protocol.bodies import NewRun
+from waypost.server.protocol.states import state_of
 from waypost.server.service import Service
 from waypost.storage import requests, threads
 from waypost.storage.database import Row, Tx
@@ -44,36 +46,61 @@ class Client:
         return run
 
 
-async def launch(client: Client, name: str, body: NewRun, *, may_create: bool) -> tuple[Run, int]:
-    """The run, and the number of its last event before this call."""
+@dataclass(frozen=True)
+class Launched:
+    """A run, and what the client has had of it: events up to number `after`, and the messages with these ids."""
+
+    run: Run
+    after: int = 0
+    earlier: frozenset[str] = frozenset()
+
+
+async def launch(client: Client, name: str | None, body: NewRun) -> Launched:
+    """Without a name, on a new thread."""
     body.check()
     service = client.service
     service.workflow(body.assistant_id)
-    thread = await (
-        client.find(name) if may_create or body.if_not_exists == "create" else client.thread(name)
-    )
+    thread = name and await (client.find(name) if body.if_not_exists == "create" else client.thread(name))
     run_id = thread.run_id if thread else None
+    earlier = (await state_of(service, run_id)).said if run_id else frozenset()
     if body.command and body.command.resume is not None:
         if run_id is None:
             raise Conflict("This thread has no run to resume. Send an input.")
-        return await _resume(client, run_id, body)
+        return Launched(*await _resume(client, run_id, body), earlier)
     if body.input is None:
-        return await _go_on(client, run_id)
+        return Launched(*await _go_on(client, run_id), earlier)
+    # A parent that resumes runs its node again, which sends the input again. That must not do the work twice.
+    if name and body.parent_resumes and (call := body.parent_call):
+        stored = thread_id(client.user, name)
+        if begun := await service.read(lambda tx: threads.run_with(tx, stored, "parent_call", call)):
+            return Launched(await client.run(name, begun))
     named = body.named_checkpoint
     if named and not await service.read(lambda tx: is_current(tx, run_id, named, ("message",))):
-        raise Unsupported(
-            "Waypost goes on only from a thread's latest checkpoint. To branch, use `waypost fork`."
-        )
-    metadata = plain(body.metadata)
+        raise Unsupported("Waypost goes on only from a thread's latest checkpoint. To branch, use `waypost fork`.")
+    return Launched(await _start(client, name or str(uuid4()), body, earlier), 0, earlier)
+
+
+async def _start(client: Client, name: str, body: NewRun, earlier: frozenset[str]) -> Run:
+    service = client.service
+    values = {"metadata": body.metadata and dumps(plain(body.metadata)).encode(), "parent_call": body.parent_call}
     run = await service.start(
-        client.caller, body.assistant_id, body.input, user=client.user, thread=name, context=body.context
+        client.caller,
+        body.assistant_id,
+        body.input,
+        user=client.user,
+        thread=name,
+        context=body.context,
+        earlier=earlier,
     )
-    if metadata:
-        store = service.runner.services.store
-        await store.change(
-            run.id, lambda held: held.put_value("metadata", dumps(metadata).encode()), "metadata"
-        )
-    return run, 0
+
+    def keep(held: RunTx) -> None:
+        for key, value in values.items():
+            if value:
+                held.put_value(key, value)
+
+    if any(values.values()):
+        await service.runner.services.store.change(run.id, keep, "metadata")
+    return run
 
 
 def is_current(tx: Tx, run_id: str | None, checkpoint_id: str, types: tuple[str, ...]) -> bool:
@@ -109,9 +136,7 @@ async def _resume(client: Client, run_id: str, body: NewRun) -> tuple[Run, int]:
 
     row, pending, is_pinned, version, now = await service.read(look)
     if row["workflow"] != body.assistant_id:
-        raise Conflict(
-            f"This thread's run is of the assistant {row['workflow']}. Send the resume to that one."
-        )
+        raise Conflict(f"This thread's run is of the assistant {row['workflow']}. Send the resume to that one.")
     if body.context and any(loads(row["context"]).get(k) != v for k, v in plain(body.context).items()):
         raise Unsupported("A run keeps the context that it started with. Send the resume without one.")
     matched = pauses.match(pauses.pauses_of(pending), body.command.resume, is_pinned=is_pinned)

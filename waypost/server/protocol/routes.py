@@ -18,7 +18,7 @@ from waypost.runs import starting
 from waypost.server import streams
 from waypost.server.errors import Conflict
 from waypost.server.protocol import bodies, states
-from waypost.server.protocol.launching import Client, is_current, launch
+from waypost.server.protocol.launching import Client, Launched, is_current, launch
 from waypost.server.protocol.streaming import Position, Translation, Waiting, position_of
 from waypost.server.service import Served, Who
 from waypost.storage import threads
@@ -84,10 +84,7 @@ async def get_assistant(assistant_id: str, service: Served) -> Response:
 async def get_assistant_graph(assistant_id: str, service: Served, xray: str = "false") -> Response:
     bodies.refuse((xray.lower() not in ("false", "0"), "xray", "Ask for the top level."))
     diagram = service.workflow(assistant_id).diagram()
-    edges = [
-        {"source": edge.source, "target": edge.target, "conditional": edge.conditional}
-        for edge in diagram.edges
-    ]
+    edges = [{"source": edge.source, "target": edge.target, "conditional": edge.conditional} for edge in diagram.edges]
     return _reply({"nodes": [{"id": name, "name": name} for name in diagram.nodes], "edges": edges})
 
 
@@ -103,9 +100,7 @@ async def create_thread(client: As, body: bodies.NewThread | None = None) -> Res
     body = body or bodies.NewThread()
     name, metadata = body.thread_id or str(uuid4()), plain(body.metadata or {})
     stored = starting.thread_id(client.user, name)
-    is_new = await client.service.db.write(
-        lambda tx: threads.create(tx, stored, client.user, name, metadata), "thread"
-    )
+    is_new = await client.service.db.write(lambda tx: threads.create(tx, stored, client.user, name, metadata), "thread")
     if not is_new and body.if_exists != "do_nothing":
         raise Conflict('That thread exists already. To use it, send if_exists="do_nothing".')
     return await get_thread(name, client)
@@ -122,9 +117,7 @@ async def search_threads(body: bodies.ThreadSearch, client: As) -> Response:
     ]
     found.sort(key=lambda each: getattr(each, body.sort_by or "created_at"), reverse=body.sort_order != "asc")
     page = found[body.offset : body.offset + body.limit]
-    await client.service.note(
-        client.caller, "list", {each.run_id: client.user for each in page if each.run_id}
-    )
+    await client.service.note(client.caller, "list", {each.run_id: client.user for each in page if each.run_id})
     return _selected([states.as_thread(each, await _latest(client, each)) for each in page], body.select)
 
 
@@ -161,9 +154,7 @@ async def get_thread_state_at(thread_id: str, body: bodies.StateAt, client: As) 
     if not (at := body.checkpoint.checkpoint_id):
         return await get_thread_state(thread_id, client)
     (found,) = await _history(client, thread_id, 1, at, 0)
-    if not await client.service.read(
-        lambda tx: is_current(tx, at.partition("-")[0], at, ("message", "node"))
-    ):
+    if not await client.service.read(lambda tx: is_current(tx, at.partition("-")[0], at, ("message", "node"))):
         raise NotFound("Only the latest checkpoint of each run is kept. The thread's history lists them.")
     return _reply(found)
 
@@ -183,16 +174,10 @@ def _locations(request: Request, run: Run, then: str | None) -> dict[str, str]:
     return {"Content-Location": path, "Location": path + (then or "")}
 
 
-def _stream(
-    request: Request, client: Client, run: Run, modes: list[str], after: int, last: Position | None
-) -> Response:
-    query = urlencode({"stream_mode": modes, "after": after}, doseq=True)
-    frames = Translation(client.service, run, modes).frames(after, last)
-    return streams.respond(frames, _locations(request, run, f"/stream?{query}"))
-
-
-async def _launch(client: Client, thread: str | None, body: bodies.NewRun) -> tuple[Run, int]:
-    return await launch(client, thread or str(uuid4()), body, may_create=thread is None)
+def _stream(request: Request, client: Client, launched: Launched, modes: list[str], last: Position | None) -> Response:
+    query = urlencode({"stream_mode": modes, "after": launched.after}, doseq=True)
+    frames = Translation(client.service, launched.run, modes, launched.earlier).frames(launched.after, last)
+    return streams.respond(frames, _locations(request, launched.run, f"/stream?{query}"))
 
 
 async def _thread_in_path(request: Request) -> str | None:
@@ -200,31 +185,26 @@ async def _thread_in_path(request: Request) -> str | None:
 
 
 MaybeThread = Annotated[str | None, Depends(_thread_in_path)]
-_ON_THREAD = {
-    "parameters": [{"name": "thread_id", "in": "path", "required": True, "schema": {"type": "string"}}]
-}
+_ON_THREAD = {"parameters": [{"name": "thread_id", "in": "path", "required": True, "schema": {"type": "string"}}]}
 
 
 @router.post("/runs", name="create_run_without_thread")
 @router.post("/threads/{thread_id}/runs", openapi_extra=_ON_THREAD)
 async def create_run(thread: MaybeThread, body: bodies.NewRun, client: As, request: Request) -> Response:
-    run, _ = await _launch(client, thread, body)
+    run = (await launch(client, thread, body)).run
     return _reply(await states.as_run(client.service, run), _locations(request, run, None))
 
 
 @router.post("/runs/stream", name="stream_new_run_without_thread", response_class=EventSourceResponse)
 @router.post("/threads/{thread_id}/runs/stream", openapi_extra=_ON_THREAD, response_class=EventSourceResponse)
 async def stream_new_run(thread: MaybeThread, body: bodies.NewRun, client: As, request: Request) -> Response:
-    run, after = await _launch(client, thread, body)
-    return _stream(request, client, run, bodies.stream_modes(body.stream_mode), after, None)
+    return _stream(request, client, await launch(client, thread, body), bodies.stream_modes(body.stream_mode), None)
 
 
 @router.post("/runs/wait", name="wait_for_new_run_without_thread")
 @router.post("/threads/{thread_id}/runs/wait", openapi_extra=_ON_THREAD)
-async def wait_for_new_run(
-    thread: MaybeThread, body: bodies.NewRun, client: As, request: Request
-) -> Response:
-    run, _ = await _launch(client, thread, body)
+async def wait_for_new_run(thread: MaybeThread, body: bodies.NewRun, client: As, request: Request) -> Response:
+    run = (await launch(client, thread, body)).run
     return Waiting(client.service, run.id, _locations(request, run, "/join"))
 
 
@@ -266,7 +246,7 @@ async def stream_thread_run(
 ) -> Response:
     run = await client.run(thread_id, run_id)
     bodies.refuse((cancel_on_disconnect, "cancel_on_disconnect", "Cancel the run instead."))
-    return _stream(request, client, run, bodies.stream_modes(stream_mode), after, position_of(last_event_id))
+    return _stream(request, client, Launched(run, after), bodies.stream_modes(stream_mode), position_of(last_event_id))
 
 
 @router.post("/threads/{thread_id}/runs/{run_id}/cancel", status_code=204)

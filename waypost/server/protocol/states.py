@@ -32,11 +32,12 @@ THREAD_STATUS = {
 
 @dataclass(frozen=True)
 class State:
-    """A run as it stood at its event number `seq`, or a little later."""
+    """A run as it stood at its event number `seq`, or a little later. `said` has its messages' ids."""
 
     run: Run
     seq: int
     values: Any
+    said: frozenset[str]
 
     @property
     def checkpoint_id(self) -> str:
@@ -76,22 +77,25 @@ async def state_of(service: Service, run_id: str) -> State:
     # which names that checkpoint is refused; the other way round, it would decide what nobody saw.
     seq, stored = await service.read(look)
     run = await service.runner.get(run_id)
-    return State(run, seq, shown(_values(run, workflows.get(run.workflow), stored)))
+    values, messages = _content(run, workflows.get(run.workflow), stored)
+    said = [getattr(each, "id", None) for each in messages] if isinstance(messages, list) else []
+    return State(run, seq, shown(values), frozenset(filter(None, said)))
 
 
-def _values(run: Run, definition: Definition | None, stored: Stored | None) -> Any:
+def _content(run: Run, definition: Definition | None, stored: Stored | None) -> tuple[Any, Any]:
+    """The values to show, and the messages, which a graph may keep out of those."""
     if not isinstance(definition, Workflow):
         is_structured = not isinstance(run.output, str | None)
-        return {"messages": run.messages} | ({"structured_response": run.output} if is_structured else {})
-    if run.status == "completed" or stored is None:
-        return {} if run.output is None else run.output
-    channels = Codec(definition.codec.types, lenient=True).decode(*stored, Shelf())
+        return {"messages": run.messages} | ({"structured_response": run.output} if is_structured else {}), run.messages
+    channels = Codec(definition.codec.types, lenient=True).decode(*stored, Shelf()) if stored else {}
     wanted = definition.compiled.output_channels
-    return (
-        channels.get(wanted, {})
-        if isinstance(wanted, str)
-        else {k: channels[k] for k in wanted if k in channels}
-    )
+    if run.status == "completed":
+        values = {} if run.output is None else run.output
+    elif isinstance(wanted, str):
+        values = channels.get(wanted, {})
+    else:
+        values = {name: channels[name] for name in wanted if name in channels}
+    return values, channels.get("messages")
 
 
 def checkpoint(thread: str, checkpoint_id: str | None) -> dict[str, Any]:

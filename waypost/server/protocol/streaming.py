@@ -1,8 +1,9 @@
 """A run's progress in LangGraph's stream modes, and the reply that waits for its result."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from sse_starlette import ServerSentEvent
@@ -11,7 +12,7 @@ from starlette.types import Send
 
 from waypost.errors import InvalidInput, NotFound
 from waypost.graphs.workflow import Workflow
-from waypost.plain import dumps, plain
+from waypost.plain import digest, dumps, plain
 from waypost.records import Event, Run
 from waypost.server.protocol.states import INTERRUPT, State, state_of
 from waypost.server.service import Service
@@ -19,11 +20,16 @@ from waypost.server.streams import following, frame
 
 Position = tuple[int, int]
 """A frame's id: the number of the event behind it, and its rank among that event's frames."""
-Frame = tuple[int, str, Any]
+Frame = tuple[int | None, str, Any]
+"""Its rank, name and data. One that no stored event stands behind has no rank, and so no id."""
 
 LAST_RANK = 9
 HEARTBEAT_SECONDS = 15
 _GOING = ("queued", "running")
+_FRAMES_OF = {
+    "messages-tuple": ("messages",),
+    "messages": ("messages/metadata", "messages/partial", "messages/complete"),
+}
 
 
 def position_of(last_event_id: str | None) -> Position | None:
@@ -31,22 +37,22 @@ def position_of(last_event_id: str | None) -> Position | None:
         return None
     if found := re.fullmatch(r"([0-9]{1,9})-([0-9])", last_event_id or ""):
         return int(found[1]), int(found[2])
-    raise InvalidInput(
-        "Last-Event-ID is not an id from this stream. Send the last one that you got, or none."
-    )
+    raise InvalidInput("Last-Event-ID is not an id from this stream. Send the last one that you got, or none.")
 
 
 class Translation:
     """One client's stream. A frame's id comes from the stored events, so any process can go on from it."""
 
-    def __init__(self, service: Service, run: Run, modes: list[str]) -> None:
+    def __init__(self, service: Service, run: Run, modes: list[str], earlier: Collection[str]) -> None:
         self._service = service
         self._run = run
-        self._modes = {"error", *("messages" if mode == "messages-tuple" else mode for mode in modes)}
+        self._names = {"error", *(name for mode in modes for name in _FRAMES_OF.get(mode, (mode,)))}
+        self._wants_messages = not _FRAMES_OF.keys().isdisjoint(modes)
         self._is_own_graph = isinstance(service.runner.workflows.get(run.workflow), Workflow | None)
         self._messages: list[dict[str, Any]] = []
-        self._said: set[str] = set()
+        self._said = set(earlier)
         self._streamed: dict[str, str] = {}
+        self._since_retry: dict[str, str] = {}
         self._values: Any = None
 
     async def frames(self, after: int, last: Position | None) -> AsyncIterator[ServerSentEvent]:
@@ -57,39 +63,50 @@ class Translation:
         seq = max(last[0] - 1, 0)
         try:
             while not runner.is_closed:
-                async with following(runner, run_id, seq, "messages" in self._modes) as events:
+                async with following(runner, run_id, seq, self._wants_messages) as events:
                     async for event in events:
                         seq = event.seq or seq
-                        for rank, name, data in await self._of_event(event):
-                            if name in self._modes and not event.seq:
-                                yield frame(name, data)
-                            elif name in self._modes and (seq, rank) > last:
-                                yield frame(name, data, f"{seq}-{rank}")
+                        for each in self._unsent(await self._of_event(event), seq, last):
+                            yield each
                 state = await state_of(self._service, run_id)
                 if state.run.status not in _GOING and state.seq <= seq:
-                    for rank, name, data in self._of_stop(state):
-                        if name in self._modes and ((seq, rank) > last or last[1] == LAST_RANK):
-                            yield frame(name, data, f"{seq}-{rank}")
+                    # One who has had only `metadata` is told how the run stands, though nothing has happened since.
+                    for each in self._unsent(self._of_stop(state), seq, (0, 0) if last[1] == LAST_RANK else last):
+                        yield each
                     return
         except NotFound as error:
             yield frame("error", {"error": "NotFound", "message": str(error)})
 
+    def _unsent(self, frames: Iterable[Frame], seq: int, last: Position) -> Iterator[ServerSentEvent]:
+        for rank, name, data in frames:
+            if name in self._names and (rank is None or (seq, rank) > last):
+                yield frame(name, data, None if rank is None else f"{seq}-{rank}")
+
     async def _of_event(self, event: Event) -> list[Frame]:
-        frames: list[Frame] = [(4, "custom", plain(event))] if event.seq else []
+        frames: list[Frame] = [(5, "custom", plain(event))] if event.seq else []
         if event.worker is not None:
             return frames
         if event.type == "token":
-            text, id = event.data["text"], event.data["id"]
-            self._streamed[id] = self._streamed.get(id, "") + text
-            return [(0, "messages", [_chunk(id, text), self._about("plan")])]
+            return [*self._of_token(event.data["id"], event.data["text"])]
+        if event.type == "token_reset":
+            self._since_retry.clear()
         if event.type == "message" and not self._is_own_graph:
             return [*await self._of_message(event), *frames]
-        if event.type == "node" and "values" in self._modes:
+        if event.type == "node" and (self._wants_messages or "values" in self._names):
             values = (await state_of(self._service, event.run_id)).values
             if values and values != self._values:
                 self._values = values
-                return [(3, "values", values), *frames]
+                return [*self._of_replies(values), (4, "values", values), *frames]
         return frames
+
+    def _of_token(self, id: str, text: str) -> Iterator[Frame]:
+        about = self._about("plan")
+        if id not in self._streamed:
+            yield None, "messages/metadata", {id: {"metadata": about}}
+        for texts in (self._streamed, self._since_retry):
+            texts[id] = texts.get(id, "") + text
+        yield None, "messages", [_chunk(id, text), about]
+        yield None, "messages/partial", [{"type": "ai", "id": id, "content": self._since_retry[id], "tool_calls": []}]
 
     async def _of_message(self, event: Event) -> list[Frame]:
         id, role = event.data["id"], event.data["role"]
@@ -101,32 +118,43 @@ class Translation:
         message, node = self._messages[end - 1], "plan" if role == "ai" else "observe"
         self._values = {"messages": self._messages[:end]}
         if role == "human":
-            return [(3, "values", self._values)]
+            return [(4, "values", self._values)]
         # Tokens are not stored. Whatever of the text this client has not had comes now.
-        text, streamed, said = event.data["text"], self._streamed.pop(id, ""), message
+        text, streamed, rest = event.data["text"], self._streamed.pop(id, ""), message
         if streamed and text.startswith(streamed):
-            said = _chunk(id, text.removeprefix(streamed), message["tool_calls"])
-        return [
-            (1, "messages", [said, self._about(node)]),
-            (2, "updates", {node: {"messages": [message]}}),
-            (3, "values", self._values),
+            rest = _chunk(id, text.removeprefix(streamed), message["tool_calls"])
+        frames: list[Frame] = [
+            (0, "messages/metadata", {id: {"metadata": self._about(node)}}),
+            (1, "messages", [rest, self._about(node)]),
+            (2, "messages/complete", [message]),
+            (3, "updates", {node: {"messages": [message]}}),
+            (4, "values", self._values),
         ]
+        return frames[1:] if streamed else frames
+
+    def _of_replies(self, values: Any) -> Iterator[Frame]:
+        """A graph's own messages have no events. Those behind the user's last are taken from its state."""
+        said = values.get("messages") if isinstance(values, dict) else None
+        messages = [each for each in said if isinstance(each, dict)] if isinstance(said, list) else []
+        replies = [*takewhile(lambda each: each.get("type") in ("ai", "tool"), reversed(messages))]
+        about = self._about(self._run.workflow)
+        for message in reversed(replies):
+            if (id := str(message.get("id") or digest(message))) not in self._said:
+                self._said.add(id)
+                yield None, "messages/metadata", {id: {"metadata": about}}
+                yield None, "messages", [message, about]
+                yield None, "messages/complete", [message]
 
     def _of_stop(self, state: State) -> Iterator[Frame]:
         if state.error:
             yield 8, "error", state.error
             return
+        if self._is_own_graph:
+            yield from self._of_replies(state.values)
         if state.run.status == "waiting":
             yield 6, "updates", {INTERRUPT: state.interrupts}
         elif self._is_own_graph:
-            said = state.values.get("messages") if isinstance(state.values, dict) else None
-            if (
-                isinstance(said, list)
-                and said
-                and isinstance(said[-1], dict)
-                and said[-1].get("type") == "ai"
-            ):
-                yield 5, "messages", [said[-1], self._about(self._run.workflow)]
+            # What each node returned is not kept, so the graph is reported as LangGraph reports a subgraph.
             yield 6, "updates", {self._run.workflow: state.values}
         if state.result != self._values or not self._messages:
             yield 7, "values", state.result
