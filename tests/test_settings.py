@@ -28,7 +28,8 @@ def test_a_notebook_in_a_subfolder_shares_the_projects_database(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("leese = 1", "leese: there is no such setting"), ("lease = -1", "WAYPOST_LEASE"), ("lease = “1”", "line 1"), ("lease =\u00a01", "no-break space"),
+    [("leese = 1", "leese: there is no such setting"), ("lease = -1", "WAYPOST_LEASE"), ("lease = “1”", "line 1"),
+     ("lease =\u00a01", "no-break space"),
      ("[gateway]\ndaily_budget = 'lots'", "gateway.daily_budget")],
 )  # fmt: skip
 def test_a_wrong_setting_is_named(tmp_path, text, words):

@@ -1,12 +1,14 @@
 import pytest
 
-from tests.promises.world import World
+from tests.promises.world import World, processes
 from waypost import Runner
 
 
 @pytest.fixture
 def world(tmp_path):
-    return World(tmp_path)
+    yield World(tmp_path)
+    for child in processes.active_children():  # A test that fails may leave one frozen.
+        child.kill()
 
 
 @pytest.fixture

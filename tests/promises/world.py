@@ -18,10 +18,8 @@ from waypost.storage import crashpoints
 from waypost.testing import ScriptedModel, call
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["waypost.runs.blocking", "waypost.runs.driver", "waypost.graphs.team", "waypost.graphs.workflow",
-     "waypost.graphs.calling", "waypost.models.gateway", "waypost.testing", "waypost.storage.postgres", "prometheus_client", "genai_prices", "pytest"]
-)  # fmt: skip
+_OURS = "runs.blocking runs.driver graphs.team graphs.workflow graphs.calling testing storage.postgres storage.sqlite"
+processes.set_forkserver_preload([*(f"waypost.{name}" for name in _OURS.split()), "genai_prices", "pytest"])
 
 
 def die():

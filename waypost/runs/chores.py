@@ -30,7 +30,10 @@ class Chores:
         one = "" if run_id is None else "AND run_id = :id"
 
         def read(tx: Tx) -> list[Row]:
-            sql = f"SELECT * FROM chores WHERE kind IN :kinds {one} AND (due_at <= :now OR owner IS NOT NULL) ORDER BY due_at LIMIT :limit"
+            sql = (
+                f"SELECT * FROM chores WHERE kind IN :kinds {one} AND (due_at <= :now OR owner IS NOT NULL) "
+                "ORDER BY due_at LIMIT :limit"
+            )
             rows = tx.all(sql, kinds=kinds or list(self.handlers), id=run_id, now=tx.now, limit=limit)
             return [row for row in rows if row["due_at"] <= tx.now or me.is_gone(row["owner"])]
 
@@ -42,7 +45,10 @@ class Chores:
         attempts = chore["attempts"] + 1
 
         def postpone(seconds: float, owner: str | None, seen: int, tx: Tx) -> int:
-            sql = f"UPDATE chores SET due_at = :due, owner = :owner, attempts = :attempts WHERE {_ONE} AND attempts = :seen"
+            sql = (
+                "UPDATE chores SET due_at = :due, owner = :owner, attempts = :attempts "
+                f"WHERE {_ONE} AND attempts = :seen"
+            )
             return tx.run(sql, due=tx.now + seconds, owner=owner, attempts=attempts, seen=seen, **which)
 
         if not await db.write(partial(postpone, CLAIM_SECONDS, self._services.owner.id, attempts - 1), "chore"):

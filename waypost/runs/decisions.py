@@ -93,7 +93,8 @@ def _check_open(request: Request, now: float) -> None:
     see = f"See `waypost show {request.run_id}`."
     if request.state == "expired" or requests.is_overdue(request, now):
         raise Expired(
-            f"Request {request.id} expired at {request.expires_at:%Y-%m-%d %H:%M:%S} UTC, which counts as rejected. {see}"
+            f"Request {request.id} expired at {request.expires_at:%Y-%m-%d %H:%M:%S} UTC, "
+            f"which counts as rejected. {see}"
         )
     if request.state != "open":
         by = f" by {request.decided_by}" if request.decided_by else ""

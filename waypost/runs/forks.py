@@ -32,7 +32,8 @@ async def fork(
     def look(tx: Tx) -> tuple[Row, Definition, Any, bytes | None, list[int]]:
         row = find_run(tx, run_id)
         turns = tx.all(
-            "SELECT seq FROM replies WHERE run_id = :id AND worker IS NULL AND purpose IN ('turn', 'call') ORDER BY seq",
+            "SELECT seq FROM replies WHERE run_id = :id AND worker IS NULL AND purpose IN ('turn', 'call') "
+            "ORDER BY seq",
             id=row["id"],
         )
         settings, stored = loads(read_value(tx, run_id, "version")), read_value(tx, run_id, "input")

@@ -159,7 +159,8 @@ def _tools_differ(recorded: list[Any], today: list[Any]) -> str | None:
         if name not in was or name not in now:
             return f"The tool {name} is {'no longer' if name in was else 'newly'} offered."
         if was[name]["parameters"] != now[name]["parameters"]:
-            return f"The parameters of {name} changed: {schemas.difference(was[name]['parameters'], now[name]['parameters'])}."
+            how = schemas.difference(was[name]["parameters"], now[name]["parameters"])
+            return f"The parameters of {name} changed: {how}."
         if was[name]["description"] != now[name]["description"]:
             return f"The description of {name} changed: {_diff(was[name]['description'], now[name]['description'])}"
     return None

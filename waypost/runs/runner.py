@@ -208,7 +208,7 @@ class AsyncRunner(Dispatcher):
             send_feedback(self.settings.telemetry, link, float(score), comment)
 
     async def prune(self, older_than: timedelta | float) -> int:
-        """Delete the threads whose runs all ended that long ago, unless a write is unsettled. Returns the runs deleted."""
+        """Delete the threads whose runs all ended that long ago, unless a write is unsettled. Counts the runs."""
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if not (isinstance(seconds, int | float) and seconds >= 0):
             raise InvalidInput(f"older_than={older_than!r} is not an age. Give seconds, or a timedelta.")
@@ -218,7 +218,7 @@ class AsyncRunner(Dispatcher):
         return total
 
     async def erase_user(self, user: str) -> int:
-        """Cancel a user's runs, and erase them and the user's memories from the database's files. Returns the runs erased."""
+        """Cancel a user's runs, and erase them and all memories from the database's files. Counts the runs."""
         starting.check_name("user", user)
         db, total = self.services.store.db, 0
         for status in ("queued", "running", "waiting", "paused"):

@@ -23,7 +23,10 @@ def snapshot(tx: Tx, run: Row) -> Tables:
         return [dict(row) for row in tx.all(f"SELECT * FROM {table} WHERE {where}", **params)]  # type: ignore[call-overload]
 
     # A fork's thread starts with checkpoints of runs that are not on it.
-    before = "thread_id = :thread AND ns = '' AND run_id NOT IN (SELECT id FROM runs WHERE thread_id = :thread AND position >= :position)"
+    before = (
+        "thread_id = :thread AND ns = '' "
+        "AND run_id NOT IN (SELECT id FROM runs WHERE thread_id = :thread AND position >= :position)"
+    )
     fresh = {
         "status": "queued",
         "fence": 0,

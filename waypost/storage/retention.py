@@ -26,8 +26,9 @@ def prune(tx: Tx, seconds: float) -> int:
     """
 
     def old(among: list[str] | None) -> list[str]:
+        which = "thread_id IN :ids" if among else "created_at <= :cutoff"
         rows = tx.all(
-            f"SELECT DISTINCT thread_id FROM runs AS old WHERE {'thread_id IN :ids' if among else 'created_at <= :cutoff'} "
+            f"SELECT DISTINCT thread_id FROM runs AS old WHERE {which} "
             "AND NOT EXISTS (SELECT 1 FROM runs WHERE thread_id = old.thread_id AND (updated_at > :cutoff "
             "OR NOT (status IN :ended) OR id IN (SELECT run_id FROM chores) "
             "OR id IN (SELECT parent FROM runs WHERE parent IS NOT NULL))) "
