@@ -444,3 +444,14 @@ def test_an_abandoned_call_is_not_taken_for_one_that_did_not_happen(runner, worl
 
     run = runner.resolve(runner.run(chain(node), {}).pending[0].id, "abandon")
     assert (run.status, world.effects) == ("failed", []) and "may have happened" in run.error
+
+
+def test_state_outside_the_output_schema_stays_private(runner):
+    class Shown(TypedDict):
+        task: str
+
+    graph = StateGraph(State, output_schema=Shown).add_node(
+        "n", lambda state: {"held": "secret", "task": interrupt("?")}
+    )
+    run = runner.run(Workflow("flow", graph.add_edge(START, "n")), {})
+    assert runner.answer(run.pending[0].id, "done").output == {"task": "done"}

@@ -171,6 +171,7 @@ class Workflow(Definition):
                         config,
                         context=attempt.context or None,
                         stream_mode=["updates", "values"],
+                        output_keys=graph.output_channels,
                         durability="sync",
                         control=control,
                     )

@@ -75,8 +75,7 @@ class _Turn:
         await self._finish_reads()
 
         if self.waiting:
-            may_be_gated = isinstance(found, Call) and (found.gate or not is_read)
-            if may_be_gated and isinstance(held := await hold(step.scope, found, skip=True), Held):  # type: ignore[arg-type]
+            if isinstance(found, Call) and (held := await hold(step.scope, found)):
                 self.waiting.append(held.request_id)
             return True
         outcome: Outcome | Held | None
@@ -127,11 +126,10 @@ class _Turn:
 
     async def _finish_reads(self) -> None:
         calls, self.reads = self.reads, []
-        running = [perform(self.step.scope, call) for call in calls]
+        if not calls:
+            return
         # Every read ends before an error leaves, so that none is still writing once the run is released.
-        results = (
-            await asyncio.gather(*running, return_exceptions=True) if len(calls) > 1 else [await r for r in running]
-        )
+        results = await asyncio.gather(*(perform(self.step.scope, call) for call in calls), return_exceptions=True)
         for call, result in zip(calls, results, strict=True):
             if isinstance(result, BaseException):
                 raise result

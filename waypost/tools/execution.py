@@ -38,10 +38,10 @@ async def propose(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> C
     return Call(key, scope.worker, tool, args, checked, reason if gated else None)
 
 
-async def hold(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | Held | None:
+async def hold(scope: Scope, call: Call) -> Held | None:
     """Open the call's request if it needs one, but do not begin it: earlier calls come first."""
-    found = await _admit(scope, call, may_begin=False, skip=skip)
-    return found if isinstance(found, Outcome | Held) else None
+    found = await _admit(scope, call, may_begin=False, skip=False) if call.gate else None
+    return found if isinstance(found, Held) else None
 
 
 async def stored_outcome(scope: Scope, key: str) -> Outcome | None:
