@@ -121,9 +121,7 @@ async def test_a_killed_conversation_ends_as_recorded_and_replays_with_no_effect
         told = [message.status == "error" for message in runs[-1].messages if message.type == "tool"]
         assert told == [message["error"] for message in said_by("tool", conversation)]
         assert [(each.tool, each.args) for each in asked] == [r[:2] for r in recorded if r[0] in WRITES]
-        assert [each.data["found"] for each in events if each.type == "verified"] == ["happened"] * bool(
-            writes
-        )
+        assert [each.data["found"] for each in events if each.type == "verified"] == ["happened"] * bool(writes)
         assert count_changes(shop) == writes
         assert shop.contents() == after_its_writes(retail, conversation, tmp_path / "right.db")
 
@@ -161,18 +159,16 @@ async def test_a_replay_reports_a_changed_schema_or_prompt_at_its_step(retail, t
     assert "8 to 9" in prompt.what
 
 
-async def test_a_score_agrees_with_the_recorded_reward_but_for_one_task(retail, one):
-    task_id, conversation = one
-    customer = ScriptedModel([message["content"] for message in said_by("user", conversation)])
-    model = ScriptedModel([recordings.as_reply(message) for message in said_by("assistant", conversation)])
-    tasks = load_tasks(retail.folder / "tasks.json", [task_id])
+async def test_the_scores_agree_with_the_recorded_rewards_but_for_one_task(retail):
+    """One trial at a time, so that each script is all the conversations in a row."""
+    every = retail.conversations.values()
+    customer = ScriptedModel([message["content"] for each in every for message in said_by("user", each)])
+    model = ScriptedModel([recordings.as_reply(message) for each in every for message in said_by("assistant", each)])
+    tasks = load_tasks(retail.folder / "tasks.json", list(retail.conversations))
     with customer, model:
-        (trial,) = (await score(tasks, model, customer, seed=retail.folder / "db.json")).trials
-    assert trial.checks[0].problem is None
-    if task_id == "18":  # The README says why.
-        assert conversation["reward"] == 1
-        assert trial.problems == [
-            "shop: #W2890441 has the wrong exchange_new_items, exchange_price_difference."
-        ]
-    else:
-        assert trial.passed == (conversation["reward"] == 1), trial.problems
+        report = await score(tasks, model, customer, seed=retail.folder / "db.json", parallel=1)
+    assert [trial.checks[0].problem for trial in report.trials] == [None] * 40
+    rewarded = {task_id: each["reward"] == 1 for task_id, each in retail.conversations.items()}
+    assert {trial.case: trial.problems for trial in report.trials if trial.passed != rewarded[trial.case]} == {
+        "18": ["shop: #W2890441 has the wrong exchange_new_items, exchange_price_difference."]  # The README says why.
+    }
