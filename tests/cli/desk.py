@@ -84,10 +84,8 @@ hasty = support.replace(name="hasty", limits=Limits(turns=1))
 typed = Agent("typed", model=ScriptedModel(play), output=Ticket)
 slow = support.replace(name="slow", model=ScriptedModel(play, delay=float(os.environ.get("DESK_DELAY", 0))))
 back_office = Team("back_office", model=ScriptedModel(play), workers=[support])
-team = Team(
-    "lead", model=ScriptedModel(play), workers=[back_office, Agent("writer", model=ScriptedModel(play))]
-)
+team = Team("lead", model=ScriptedModel(play), workers=[back_office, Agent("writer", model=ScriptedModel(play))])
 graph = StateGraph(State)
-graph.add_node("ask", lambda state: {"reply": interrupt("Ship it?")})
+graph.add_node("ask", lambda state: wait_for("freed") if state.get("order") == -1 else {"reply": interrupt("Ship it?")})
 graph.add_edge(START, "ask")
 flow = Workflow("flow", graph)

@@ -112,6 +112,15 @@ def test_a_signal_cuts_a_slow_model_call_short(desk, sent, code, status):
     assert desk("resume", run["id"]).out == "You said: hello\n"
 
 
+def test_ctrl_c_says_why_the_exit_waits_for_a_blocking_node(desk):
+    child = terminal("run", "flow", '{"order": -1}')
+    until(Path("freed.waiting").exists)
+    child.sendintr()
+    child.expect_exact("Waiting for code that is still running")
+    Path("freed").touch()
+    assert finish(child) == 130 and "is paused" in child.before
+
+
 def test_a_reader_that_goes_away_does_not_stop_the_run(desk):
     reading, writing = os.pipe()
     os.close(reading)

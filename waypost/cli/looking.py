@@ -162,13 +162,15 @@ def replay(
     import sys
     from contextlib import redirect_stdout
 
+    from langsmith import tracing_context
+
     from waypost.cli import output, text
 
     async def work(runner: "AsyncRunner") -> "Replay":
         choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
         return await runner.replay(run_id, allow_nodes=allow_nodes)
 
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), tracing_context(enabled=False):  # Nothing would mask a replay's trace.
         found = with_runner(open_runner(app, db, need_code=True, create=False), work)
     if as_json:
         output.write_json(vars(found) | {"ok": found.ok})
