@@ -8,9 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import langsmith
 import pytest
+from langchain_core.tracers.langchain import wait_for_all_tracers
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
+from langsmith.run_trees import get_cached_client
 
 from tests.telemetry import shop
 from tests.telemetry.planted import CARD, EMAIL, MASKED, PHONE, TEXT, leaks
@@ -18,7 +21,7 @@ from tests.telemetry.receiver import API_KEY, Receiver
 from waypost import Agent, AsyncRunner, Workflow
 from waypost.telemetry import client, metrics
 from waypost.telemetry.tracing import flush
-from waypost.testing import ScriptedModel
+from waypost.testing import ScriptedModel, call
 
 
 def launch(verb, folder, variables):
@@ -43,9 +46,7 @@ def refunded(tmp_path_factory):
     """A team's run, streamed up to an approval in one process and approved in another. Neither flushes."""
     folder = tmp_path_factory.mktemp("shop")
     with Receiver() as receiver:
-        first, second = (
-            launch(verb, folder, receiver.variables).communicate() for verb in ("start", "approve")
-        )
+        first, second = (launch(verb, folder, receiver.variables).communicate() for verb in ("start", "approve"))
     assert (first[0], second[0]) == ("waiting\n", "completed\n"), first[1] + second[1]
     return SimpleNamespace(receiver=receiver, log=first[1] + second[1])
 
@@ -79,6 +80,64 @@ def test_the_span_tree_is_right_across_a_pause_and_a_new_process(refunded):
     ]
 
 
+def test_a_decision_is_in_the_trace_once_under_its_worker(refunded):
+    (decision,) = refunded.receiver.named("approved: refund")
+    assert refunded.receiver.path(decision) == "desk/delegate/billing/approve/approved: refund"
+    assert decision["inputs"]["args"] == {"card": "[card]", "amount": 5}
+    assert decision["outputs"]["output"]["by"].startswith(("[email]", "anon-"))
+
+
+async def test_each_decision_has_one_span_however_many_attempts_follow(receiver, db):
+    script = [call("ask_user", question="Which card?"), call("refund", card=CARD, amount=5), "No refund."]
+    agent = Agent("support", model=ScriptedModel(script), tools=[shop.refund], review=["answer"])
+    async with AsyncRunner(agent, db=db) as runner:
+        run = await runner.run(agent, "Refund me")
+        run = await runner.answer(run.pending[0].id, CARD, by="ann")
+        run = await runner.reject(run.pending[0].id, reason="Too much", by="maria")
+        await runner.approve(run.pending[0].id, by="maria")
+    flush(30)
+    assert [(each["name"], each["outputs"]["output"]) for each in receiver.spans if ": " in each["name"]] == [
+        ("answered: question", {"by": "ann", "value": "[card]"}),
+        ("rejected: refund", {"by": "maria", "value": "Too much"}),
+        ("approved: answer", {"by": "maria", "value": None}),
+    ]
+
+
+async def test_learning_is_not_traced(receiver, db, monkeypatch):
+    monkeypatch.setenv("WAYPOST_MEMORY__EMBEDDER", "none")
+    model = ScriptedModel(["Noted."], extractions=["{}"])
+    agent = Agent("cook", model=model, memory=True)
+    async with AsyncRunner(agent, db=db) as runner:
+        runner.learns_at_once = False
+        run = await runner.run(agent, "I am allergic to peanuts, so remember that.", user="ann")
+        (chore,) = await runner.chores.due(["learn"], run.id)
+        await runner.chores.do(chore)
+    flush(30)
+    model.assert_done()
+    assert [receiver.path(each) for each in receiver.named("ScriptedModel")] == ["cook/plan/ScriptedModel"]
+
+
+async def test_a_replay_is_not_traced(db):
+    agent = Agent("support", model=ScriptedModel(["Hello."]))
+    async with AsyncRunner(agent, db=db) as runner:
+        run = await runner.run(agent, TEXT)
+        with Receiver() as receiver, receiver.tracing():
+            assert (await runner.replay(run.id)).ok
+            wait_for_all_tracers()
+    assert not leaks(receiver.sent) and not receiver.spans
+
+
+@pytest.mark.parametrize(("options", "stays"), [({}, False), ({"hide_inputs": True}, True), ({"api_key": "own"}, True)])
+async def test_the_hosts_own_client_stays_the_default_if_it_is_set_up_differently(receiver, db, options, stays):
+    langsmith.configure(client=(own := langsmith.Client(auto_batch_tracing=False, **options)))
+    agent = Agent("support", model=ScriptedModel(["Hello."]))
+    async with AsyncRunner(agent, db=db) as runner:
+        await runner.run(agent, TEXT)
+    flush(30)
+    assert get_cached_client() is (own if stays else client.masked_client())
+    assert MASKED in receiver.sent and not leaks(receiver.sent)
+
+
 def test_every_span_says_its_run_thread_user_and_version(refunded):
     about = [each["extra"]["metadata"] for each in refunded.receiver.spans]
     for key in ("waypost_run", "thread_id", "thread", "user", "version"):
@@ -89,9 +148,7 @@ def test_every_span_says_its_run_thread_user_and_version(refunded):
 
 def test_model_calls_show_tokens_and_cost(refunded):
     usage = [each["extra"]["metadata"]["usage_metadata"] for each in refunded.receiver.named("ScriptedModel")]
-    assert (
-        usage == [{"input_tokens": 1000, "output_tokens": 100, "total_tokens": 1100, "total_cost": 0.003}] * 5
-    )
+    assert usage == [{"input_tokens": 1000, "output_tokens": 100, "total_tokens": 1100, "total_cost": 0.003}] * 5
 
 
 def test_planted_data_is_nowhere_in_what_was_sent_or_logged(refunded):
@@ -119,9 +176,7 @@ async def test_without_masking_the_planted_data_would_be_found(receiver, db, mon
 async def test_a_streamed_answer_reaches_its_user_whole_and_the_trace_masked(receiver, db):
     agent = Agent("support", model=ScriptedModel([f"{CARD} it is"]))
     async with AsyncRunner(agent, db=db) as runner:
-        tokens = [
-            event.data["text"] async for event in runner.stream(agent, "Which card?") if event.type == "token"
-        ]
+        tokens = [event.data["text"] async for event in runner.stream(agent, "Which card?") if event.type == "token"]
     flush(30)
     assert len(tokens) > 4 and "".join(tokens) == f"{CARD} it is"
     assert "[card] it is" in receiver.sent
@@ -194,3 +249,11 @@ def test_an_endpoint_that_hangs_or_is_down_neither_fails_a_run_nor_holds_the_exi
             assert program.stdout.readline() == "waiting\n"
             assert program.wait(timeout=30) == 0
         assert all(each.posted("/runs/multipart") and each.posted("/v1/traces") for each in (hanging, down))
+
+
+async def test_the_log_has_a_stand_in_for_whoever_decides_too(db, caplog):
+    caplog.set_level("INFO", "waypost")
+    async with AsyncRunner(shop.desk, db=db) as runner:
+        run = await runner.run(shop.desk, "Refund me")
+        await runner.approve(run.pending[0].id, by="4155552674")
+    assert "by=anon-" in caplog.text and "4155552674" not in caplog.text

@@ -8,14 +8,13 @@ import json
 import logging
 import os
 import re
-from contextvars import Context
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import langsmith
-from langsmith._internal import _context
+from langsmith import run_trees
 from langsmith._internal._serde import dumps_json
 from langsmith.schemas import Feedback
 
@@ -26,6 +25,7 @@ _CONTENT = ("name", "inputs", "outputs", "error", "events", "extra", "tags", "se
 _OWN_ROUTE = ("_replica_auths", "api_url", "api_key", "service_key", "tenant_id", "authorization", "cookie")
 _OF_FEEDBACK = ("comment", "value", "correction", "extra", "source_info")
 _OF_EXAMPLE = ("inputs", "outputs", "reference_outputs", "metadata")
+_SET_UP = ("api_url", "api_key", "workspace_id", "_anonymizer", "_hide_inputs", "_hide_outputs", "_hide_metadata")
 # By its text, since that is all that `@traceable` hands over: the repr, then the traceback.
 _NOT_AN_ERROR = re.compile(
     r"(GraphInterrupt|GraphDrained|ParentCommand|Parked|Stopped)\("
@@ -153,8 +153,13 @@ def _client_for(variables: object) -> MaskedClient:
 def make_default(client: MaskedClient) -> None:
     """Mask also what has lost its run's context, such as a call in a tool's own thread pool.
 
-    A client that the host chose with `langsmith.configure` stays.
+    A client that the host chose stays, or its traces would go elsewhere or hide less. LangSmith keeps that one
+    where it keeps the one that it makes itself, so they are told apart by how they are set up.
     """
-    chosen = _context._GLOBAL_CLIENT
-    if chosen is not client and (chosen is None or isinstance(chosen, MaskedClient)):
-        Context().run(langsmith.configure, client=client)
+    now = run_trees._CLIENT
+    if now is None or isinstance(now, MaskedClient) or (type(now) is langsmith.Client and _are_alike(now, client)):
+        langsmith.configure(client=client)
+
+
+def _are_alike(one: langsmith.Client, other: langsmith.Client) -> bool:
+    return all(getattr(one, name, None) == getattr(other, name, None) for name in _SET_UP)

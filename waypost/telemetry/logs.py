@@ -71,6 +71,8 @@ def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> No
         }
         if stream is RUN and run["user_id"]:
             about["user"] = pseudonym(settings, run["user_id"])
+        if by := event.data.get("by"):
+            about["by"] = pseudonym(settings, str(by))
         given = {key: value for key, value in (dict(event.data) | about).items() if value is not None}
         fields = {"run_id": event.run_id} | plain(mask_data(given))
         line = " ".join([kind, *(f"{key}={_quoted(value)}" for key, value in fields.items())])
