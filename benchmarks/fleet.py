@@ -28,6 +28,7 @@ from redis import Redis
 from benchmarks import fleet_app
 from configs import services
 from waypost import AsyncRunner, Run
+from waypost.records import ENDED
 from waypost.storage.database import Row
 
 FAULTS = ("kill", "freeze", "deploy", "restart redis", "flush redis", "crash postgres")
@@ -106,7 +107,7 @@ class Fleet:
 
     async def finish(self, workflow: str, inputs: Sequence[str]) -> None:
         await asyncio.gather(*(self.runner.start(workflow, each) for each in inputs))
-        while not await self.is_idle():  # noqa: ASYNC110
+        while not await self.is_idle():
             await asyncio.sleep(0.5)
         if await self.select("SELECT 1 FROM runs WHERE status <> 'completed'"):
             raise SystemExit("A run did not complete.")
@@ -145,6 +146,10 @@ class Report:
     violations: list[str] = field(default_factory=list)
 
 
+def _is_in_doubt(run: Run) -> bool:
+    return run.status == "waiting" and [each.kind for each in run.pending] == ["unknown_outcome"]
+
+
 def judge(log: Sequence[str], runs: Mapping[str, Run], struck: set[str], report: Report) -> None:
     """Hold each order's run against the effect log. `struck` are the runs of killed and frozen workers."""
     counts, first = Counter(log), {line: number for number, line in reversed(list(enumerate(log)))}
@@ -158,7 +163,7 @@ def judge(log: Sequence[str], runs: Mapping[str, Run], struck: set[str], report:
             report.endings["completed"] += 1
             if f"mail {order}" not in counts or (approved is not None and refunded is None):
                 report.violations.append(f"run {order} completed without its effects")
-        elif run.status == "waiting" and [each.kind for each in run.pending] == ["unknown_outcome"]:
+        elif _is_in_doubt(run):
             happened = f"{run.pending[0].tool} {order}" in counts
             report.endings[f"waits on an unknown outcome that {'happened' if happened else 'did not'}"] += 1
             if run.id not in struck:
@@ -192,7 +197,8 @@ async def _silence(fleet: Fleet, host: Host, number: signal.Signals, report: Rep
     async def has_none() -> bool:
         return not await fleet.held_by(host)
 
-    await until(has_none, fleet.lease + 6 * SLACK_SECONDS)
+    if not await until(has_none):
+        report.violations.append("a silent worker's runs were never taken over")
     for run in held:
         events = await fleet.runner.events(run["id"], after=run["events"])
         claims = [event.at.timestamp() for event in events if event.type == "running"]
@@ -227,9 +233,7 @@ async def _strike(fleet: Fleet, fault: str, rng: random.Random, report: Report) 
                 report.violations.append("a worker kept runs after SIGTERM")
         case "restart redis" | "crash postgres":
             is_redis = fault == "restart redis"
-            await asyncio.to_thread(
-                fleet.redis.stop if is_redis else lambda: fleet.postgres.stop("immediate")
-            )
+            await asyncio.to_thread(fleet.redis.stop if is_redis else lambda: fleet.postgres.stop("immediate"))
             await asyncio.sleep(rng.uniform(0, fleet.lease))
             await asyncio.to_thread(fleet.redis.start if is_redis else fleet.postgres.start)
         case "flush redis":
@@ -259,17 +263,23 @@ async def faults(runs: int = 2000, seed: int = 1, lease: float = 3.0) -> Report:
             await until(lambda: fleet.select("SELECT 1 FROM runs WHERE status = 'running' LIMIT 1"), 10)
             struck |= await _strike(fleet, fault, rng, report)
             await starting
-        await until(fleet.is_idle, PATIENCE_SECONDS + runs / 4)
+        found: list[Run] = []
+
+        async def have_stopped() -> bool:
+            # A worker that was only slow settles its unknown outcomes late, and their runs then go on.
+            if not await fleet.is_idle():
+                return False
+            found[:] = await fleet.runner.runs()
+            return all(run.status in ENDED or (run.id in struck and _is_in_doubt(run)) for run in found)
+
+        if not await until(have_stopped, PATIENCE_SECONDS + runs / 4):
+            found[:] = await fleet.runner.runs()
         person.cancel()
         for host in fleet.hosts:
             await host.is_ready()
-        found = await fleet.runner.runs()
         if sorted(run.title for run in found) != sorted(orders):
             report.violations.append(f"{runs} runs were started, and {len(found)} are stored")
         judge(fleet.effects.read_text().splitlines(), {run.title: run for run in found}, struck, report)
-    report.violations += [
-        f"a takeover took {seconds:.1f} s" for seconds in report.takeovers if seconds > lease + SLACK_SECONDS
-    ]
     return report
 
 
@@ -367,7 +377,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as state:
         os.environ["XDG_STATE_HOME"] = state
         if given.what == "faults":
-            show(report := asyncio.run(faults(seed=given.seed, lease=given.lease, **size)))
+            report = asyncio.run(faults(seed=given.seed, lease=given.lease, **size))
+            # Not in `faults`, which the tests run beside other work.
+            late = [seconds for seconds in report.takeovers if seconds > given.lease + SLACK_SECONDS]
+            report.violations += [f"a takeover took {seconds:.1f} s" for seconds in late]
+            show(report)
             sys.exit(bool(report.violations))
         if given.what == "scaling":
             sys.exit(asyncio.run(scaling(**size)) < 1.7)

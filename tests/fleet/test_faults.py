@@ -6,12 +6,13 @@ from benchmarks import fleet
 from configs import services
 
 
-@pytest.mark.skipif(
-    not services.program("initdb") or not services.program("redis-server"), reason="needs servers"
-)
+@pytest.mark.skipif(not services.program("initdb") or not services.program("redis-server"), reason="needs servers")
 async def test_the_promises_hold_through_every_kind_of_fault():
-    report = await fleet.faults(runs=60, seed=1, lease=2)
-    assert report.violations == []
+    for _ in range(3):  # On a busy machine, the kill and the freeze can both come after their runs have ended.
+        report = await fleet.faults(runs=60, seed=1, lease=2)
+        assert report.violations == []
+        if report.takeovers:
+            break
     assert report.faults.keys() == set(fleet.FAULTS)
     assert report.takeovers and report.effects["refund"] > 20
 

@@ -9,14 +9,12 @@ import pytest
 
 from configs.services import free_port
 from tests.fleet.parts import Cable
+from waypost.cli.checks import examine
 from waypost.errors import InvalidInput, StorageError, WaypostError
 from waypost.storage import postgres
 from waypost.storage.database import open_database
 
-ADD = (
-    "INSERT INTO spending VALUES (:user, 'd', 1) "
-    "ON CONFLICT (user_id, day) DO UPDATE SET cost = spending.cost + 1"
-)
+ADD = "INSERT INTO spending VALUES (:user, 'd', 1) ON CONFLICT (user_id, day) DO UPDATE SET cost = spending.cost + 1"
 
 
 def add(user="ann"):
@@ -54,9 +52,7 @@ async def test_one_dialect_gives_the_same_answers_on_both_back_ends(pg, tmp_path
             ("user_id = ':x'", {}),
         ]
         select = "SELECT user_id FROM spending WHERE {} ORDER BY user_id"
-        found = [
-            [row["user_id"] for row in tx.all(select.format(where), **given)] for where, given in questions
-        ]
+        found = [[row["user_id"] for row in tx.all(select.format(where), **given)] for where, given in questions]
         sums = tx.one("SELECT SUM(n) AS total, AVG(n) AS mean FROM (SELECT COUNT(*) AS n FROM spending) AS t")
         return found, sums["total"] + 0.5, sums["mean"] + 0.5
 
@@ -191,6 +187,16 @@ def test_no_error_shows_the_password(password):
     assert "hun" not in str(caught.value) and "ter2" not in str(caught.value)
     assert "\n" not in str(caught.value)
     assert caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize("address", ["host=db password=hunter2", "ann:hunter2@db/runs", "postgresql:/ann:hunter2@db"])
+async def test_a_servers_address_that_is_no_url_is_not_taken_for_a_file(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidInput, match="no URL") as caught:
+        open_database(address)
+    found = [each async for each in examine(None, address)]
+    assert [each.state for each in found if each.part == "database"] == ["fail"]
+    assert "hunter2" not in f"{caught.value} {found} {list(tmp_path.iterdir())}"
 
 
 def test_a_missing_driver_names_its_extra(monkeypatch):

@@ -75,9 +75,7 @@ async def test_a_dead_processs_place_comes_free_with_its_lease(controls):
 
 async def test_a_breaker_opens_for_all_and_lets_one_probe_through(controls):
     processes, policy = [controls() for _ in range(4)], BreakerPolicy(min_calls=4, cooldown=600)
-    changes = await asyncio.gather(
-        *(each.breaker_record("m", policy, ok=False, seconds=1) for each in processes)
-    )
+    changes = await asyncio.gather(*(each.breaker_record("m", policy, ok=False, seconds=1) for each in processes))
     assert changes.count("opened") == 1
     assert await controls().breaker_wait("m", policy) > 500
 
@@ -189,7 +187,9 @@ async def test_two_deployments_on_one_redis_share_nothing(fleet, db, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["localhost:6379", "redis://:hun/ter2@127.0.0.1", "redis://127.0.0.1?hunter=2"]
+    "url",
+    ["localhost:6379", "redis://:hun/ter2@127.0.0.1", "redis://127.0.0.1?hunter=2"]
+    + [f"redis://:a@hunter{sign}2@127.0.0.1" for sign in "/#?"],
 )
 def test_a_bad_url_is_refused_without_quoting_it(db, url):
     with pytest.raises(InvalidInput, match="Redis URL") as caught:

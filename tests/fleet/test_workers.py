@@ -112,6 +112,24 @@ async def test_a_stopping_worker_finishes_its_write_and_hands_the_run_over(fleet
     assert await server.requests(run.id) == []
 
 
+async def test_a_takeover_does_not_wait_for_redis(fleet):
+    server = await fleet.runner(talker())
+    worker, is_stuck = await fleet.worker(talker()), asyncio.Event()
+
+    async def never(runs):
+        if worker.is_serving:
+            is_stuck.set()
+            await asyncio.Event().wait()
+
+    worker.runner.queue.put_all = never
+    await is_stuck.wait()
+    await server.queue.link.close()
+    run = await server.start("talker", "hello")
+    orphan = "UPDATE runs SET status = 'running', owner = 'far-away', lease_until = 0 WHERE status = 'queued'"
+    await server.services.store.db.write(lambda tx: tx.run(orphan))
+    assert (await stopped(server, run.id)).status == "completed"
+
+
 async def test_a_run_made_for_other_code_is_tried_once_and_left_to_a_worker_that_has_it(fleet, caplog):
     @tool(approval=True, name="pay")
     def changed(amount: int) -> str:

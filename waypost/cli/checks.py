@@ -10,13 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from waypost.cli.common import has_app, load_code
 from waypost.errors import WaypostError, describe
 from waypost.settings import Settings, load_settings
-from waypost.storage.database import Database, Tx, open_database
+from waypost.storage.database import Database, Tx, database_file, open_database
 from waypost.telemetry.masking import mask_secrets
 
 if TYPE_CHECKING:
@@ -85,9 +84,7 @@ class _Doctor:
         except WaypostError:
             return  # The next check says why.
         if not is_named:
-            yield _Said(
-                "warn", "Not checked. Give --app, or set WAYPOST_APP, to check your code and its keys."
-            )
+            yield _Said("warn", "Not checked. Give --app, or set WAYPOST_APP, to check your code and its keys.")
             return
         # In a thread, since the code may call asyncio.run.
         self._code = await asyncio.to_thread(load_code, self._app)
@@ -120,7 +117,7 @@ class _Doctor:
 
     async def check_database(self) -> AsyncIterator[_Said]:
         address = self._settings.db
-        if not self._is_postgres and not (path := Path(address).expanduser().absolute()).exists():  # noqa: ASYNC240
+        if not self._is_postgres and not (path := database_file(address)).exists():
             above = next(folder for folder in path.parents if folder.exists())
             if above.is_dir() and os.access(above, os.W_OK):
                 yield _Said("ok", f"{path} will be made by the first run.")
@@ -139,9 +136,7 @@ class _Doctor:
         yield _Said("ok", f"{db.name} is writable, on PostgreSQL {server['server_version'].split()[0]}.")
         for name in ("fsync", "synchronous_commit"):
             if server[name] == "off":
-                yield _Said(
-                    "warn", f"{name} is off, so a crash can lose a write's record and repeat it. Turn it on."
-                )
+                yield _Said("warn", f"{name} is off, so a crash can lose a write's record and repeat it. Turn it on.")
         sql = "SELECT COUNT(*) AS n FROM pg_stat_activity WHERE datname IS NOT NULL"
         free = int(server["max_connections"]) - (await db.read(lambda tx: tx.all(sql)))[0]["n"]
         if free < (needed := self._settings.worker.connections + 1):
@@ -184,16 +179,12 @@ class _Doctor:
             if not info.get("cluster_enabled"):
                 await link.call(lambda: link.client.eval(write, 1, f"{link.prefix}:probe"))
         except RedisDown as error:
-            yield _Said(
-                "fail", f"{error} Check that it is up, and the address and password in WAYPOST_REDIS."
-            )
+            yield _Said("fail", f"{error} Check that it is up, and the address and password in WAYPOST_REDIS.")
             return
         version = str(info["redis_version"])
         if info.get("cluster_enabled") or int(version.partition(".")[0]) < OLDEST_REDIS:
             kind = "a cluster" if info.get("cluster_enabled") else f"Redis {version}"
-            yield _Said(
-                "fail", f"{link.name} is {kind}. Use a single Redis, version {OLDEST_REDIS} or later."
-            )
+            yield _Said("fail", f"{link.name} is {kind}. Use a single Redis, version {OLDEST_REDIS} or later.")
             return
         yield _Said("ok", f"{link.name} is writable, on Redis {version}.")
         if not self._is_postgres:
@@ -216,9 +207,7 @@ class _Doctor:
             yield _Said("ok", "It searches by keywords alone.")
             return
         if self._is_postgres and not settings.chroma_url:
-            yield _Said(
-                "warn", "Each host builds its own index. Set WAYPOST_MEMORY__CHROMA_URL to share one."
-            )
+            yield _Said("warn", "Each host builds its own index. Set WAYPOST_MEMORY__CHROMA_URL to share one.")
         from waypost.memory.embedder import Embedder
 
         try:
@@ -250,9 +239,7 @@ class _Doctor:
         for name, server in self._settings.mcp.items():
             program = server.command[0] if server.command else ""
             if program and "$" not in program and not server.cwd and not shutil.which(program):
-                yield _Said(
-                    "fail", f"{name}: there is no program {program}. Install it, or correct `command`."
-                )
+                yield _Said("fail", f"{name}: there is no program {program}. Install it, or correct `command`.")
 
     async def check_tracing(self) -> AsyncIterator[_Said]:
         def variable(name: str) -> str:

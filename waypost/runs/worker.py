@@ -70,6 +70,7 @@ class Worker:
         self._queue = _redis_queue(runner)
         self._orphans: list[Job] = []
         self._delivered: deque[Job] = deque()
+        self._offers: asyncio.Queue[list[Row]] = asyncio.Queue()
         self._seen: dict[Job, float] = {}
         self._offered: dict[Job, float] = {}
         self._shunned: dict[Job, float] = {}
@@ -85,6 +86,8 @@ class Worker:
         self.is_serving = True
         tasks = [asyncio.create_task(each) for each in (stop.wait(), self._sweep_on(), self._do_chores())]
         jobs = [asyncio.create_task(self._take_jobs(name)) for name in runner.workflows if self._queue]
+        if self._queue:
+            jobs.append(asyncio.create_task(self._offer_on(self._queue)))
         try:
             ended, _ = await asyncio.wait(tasks + jobs, return_when=asyncio.FIRST_COMPLETED)
             for task in ended:
@@ -128,9 +131,7 @@ class Worker:
                 await runner.drive(run_id)
                 if cap and self._queue:
                     names = list(runner.workflows)
-                    await self._queue.put_all(
-                        await db.read(lambda tx: shares.within(tx, cap, names, 1, run_id))
-                    )
+                    await self._queue.put_all(await db.read(lambda tx: shares.within(tx, cap, names, 1, run_id)))
         except NotFound:
             pass  # It was erased.
         except Incompatible as error:
@@ -154,6 +155,11 @@ class Worker:
 
         assert self._queue is not None
         await self._queue.serve(workflow, take, self._runner.settings.lease)
+
+    async def _offer_on(self, queue: "RedisQueue") -> None:
+        """Apart from the sweep, so that a dead worker's runs never wait for a slow Redis."""
+        while True:
+            await queue.put_all(await self._offers.get())
 
     @property
     def _polls(self) -> bool:
@@ -195,11 +201,11 @@ class Worker:
             if missed:
                 self._offered.clear()
             self._fill()
-        if self._queue and not self._polls:
+        if not self._polls and self._offers.empty():
             self._offered = {j: at for j, at in self._offered.items() if at > now - OFFER_AGAIN_SECONDS}
             new = [job for job in queued if job not in self._offered and job not in self.active]
             self._offered |= dict.fromkeys(new, now)
-            await self._queue.put_all([due[job] for job in new])
+            self._offers.put_nowait([due[job] for job in new])
 
     async def _due(self) -> dict[Job, Row]:
         rows = await _due(self._runner, SWEEP_RUNS + len(self._shunned))
@@ -221,9 +227,7 @@ class Worker:
                 now=tx.now,
                 limit=SWEEP_RUNS,
             )
-            return [
-                row for row in rows if row["due_at"] <= tx.now or runner.services.owner.is_gone(row["owner"])
-            ]
+            return [row for row in rows if row["due_at"] <= tx.now or runner.services.owner.is_gone(row["owner"])]
 
         while True:
             self._chores = {key: task for key, task in self._chores.items() if not task.done()}
@@ -233,9 +237,7 @@ class Worker:
                     if key not in self._chores and len(self._chores) < CHORES_AT_ONCE:
                         self._chores[key] = runner.services.spawn(do(chore))
             if self._chores:
-                await asyncio.wait(
-                    self._chores.values(), timeout=SWEEP_SECONDS, return_when="FIRST_COMPLETED"
-                )
+                await asyncio.wait(self._chores.values(), timeout=SWEEP_SECONDS, return_when="FIRST_COMPLETED")
             await asyncio.sleep(POLL_SECONDS / 5 if self._chores else SWEEP_SECONDS)
 
     # Stopping

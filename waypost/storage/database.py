@@ -6,6 +6,7 @@ translated for each back end: `IN :names` takes a list, and `FOR UPDATE` locks t
 
 import asyncio
 import math
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,8 @@ from waypost.plain import digest
 from waypost.storage import crashpoints
 
 T = TypeVar("T")
+
+_SERVER_ADDRESS = re.compile(r"(^|[\s;])(host|dbname|password)\s*=|:[^/\\]*@", re.IGNORECASE)
 
 
 class Row(Protocol):
@@ -112,9 +115,17 @@ def open_database(address: str, *, lease: float = 15.0, connections: int = 8) ->
             ) from None
         return Postgres(f"postgresql://{rest}", lease=lease, connections=connections)
     if is_url or address in ("", ":memory:"):
-        raise InvalidInput(
-            f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL."
-        )
+        raise InvalidInput(f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL.")
     from waypost.storage.sqlite import SQLite
 
-    return SQLite(Path(address).expanduser().absolute())
+    return SQLite(database_file(address))
+
+
+def database_file(address: str) -> Path:
+    """Taken for a file, a server's address would give each host a database of its own, named with the password."""
+    if _SERVER_ADDRESS.search(address):
+        raise InvalidInput(
+            "The database's address looks like a server's, but is no URL. "
+            "Write postgresql://user:password@host:5432/name."
+        )
+    return Path(address).expanduser().absolute()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.retry import Retry
@@ -34,6 +35,11 @@ class RedisLink:
         self.url = url.strip()
         self.prefix = prefix
         try:
+            # The client would take a part of such a password for the host or the port, and messages would show it.
+            parts = urlsplit(self.url)
+            names = [pair.partition("=")[0] for pair in parts.query.split("&")]
+            if parts.scheme != "unix" and "@" in "".join([parts.path, parts.fragment, *names]):
+                raise ValueError
             pool = ConnectionPool.from_url(
                 self.url,
                 # One more try gets past a connection that a restart left stale.
