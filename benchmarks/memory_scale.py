@@ -68,10 +68,7 @@ async def measure(folder: str, sizes: list[int]) -> bool:
     for name in ("A user's first in a process", "Later ones"):
         # The two sides take turns, so that a busy machine slows both alike.
         rounds = [
-            [
-                await timed(memory, f"user-{user}", sentence(rng))
-                for memory, user in zip(memories, pair, strict=True)
-            ]
+            [await timed(memory, f"user-{user}", sentence(rng)) for memory, user in zip(memories, pair, strict=True)]
             for pair in zip(*samples, strict=True)
         ]
         small, large = map(median, zip(*rounds, strict=True))

@@ -65,16 +65,12 @@ def chinese(data: Path) -> Iterator[Case]:
     for line in Path(__file__).with_name("chinese_questions.txt").read_text("utf-8").splitlines():
         if not line.startswith("#"):
             person, answers, question = line.split()
-            questions.setdefault(int(person), []).append(
-                (question, {f"{person}:{n}" for n in answers.split(",")})
-            )
+            questions.setdefault(int(person), []).append((question, {f"{person}:{n}" for n in answers.split(",")}))
     heap = []
     people = json.loads((data / "chinese-chat/memory_bank_cn.json").read_bytes())
     for position, (name, record) in enumerate(people.items()):
         turns = []
-        for n, (day, said) in enumerate(
-            (day, said) for day, talk in record["history"].items() for said in talk
-        ):
+        for n, (day, said) in enumerate((day, said) for day, talk in record["history"].items() for said in talk):
             turns.append(Turn(f"{position}:{n}", f"{name}：{said['query']}", day, day))
             turns.append(Turn(f"{position}:{n}:reply", f"AI：{said['response']}", day, day))
             heap.append(Turn(f"{position}:{n}", said["query"], "all", None))
@@ -122,9 +118,7 @@ def with_vectors(embedder: Embedder, case: Case) -> list[float]:
     ]
 
 
-async def measure(
-    cases: list[Case], settings: MemorySettings, folder: str
-) -> dict[str, list[tuple[float, ...]]]:
+async def measure(cases: list[Case], settings: MemorySettings, folder: str) -> dict[str, list[tuple[float, ...]]]:
     memory = Memory(open_database(f"{folder}/recall.db"), settings)
     embedder = Embedder(settings, None)
     groups: dict[str, list[tuple[float, ...]]] = {}

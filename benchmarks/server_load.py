@@ -146,9 +146,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
             while requests := (await http.get("/api/requests")).json():
                 for request in requests:
                     outcome = "happened" if request["args"]["order"] in paid.read_text().split() else "retry"
-                    reply = await http.post(
-                        f"/api/requests/{request['id']}/resolve", json={"outcome": outcome}
-                    )
+                    reply = await http.post(f"/api/requests/{request['id']}/resolve", json={"outcome": outcome})
                     reply.raise_for_status()
         await settled()
     rows = await db.read(lambda tx: tx.all("SELECT id FROM runs WHERE status = 'completed'"))

@@ -105,9 +105,7 @@ class Postgres:
 
     def _run(self, name: str, *arguments: str) -> None:
         command = [_need(name, "postgresql"), "-D", str(self._data.resolve()), *arguments]
-        done = subprocess.run(
-            command, cwd="/", capture_output=True, text=True, start_new_session=True, **self._account
-        )
+        done = subprocess.run(command, cwd="/", capture_output=True, text=True, start_new_session=True, **self._account)
         if done.returncode:
             raise SystemExit(f"{name} failed: {done.stderr.strip()} See {self._data / 'server.log'}.")
 

@@ -94,9 +94,7 @@ def main() -> None:
             server.start()
         chroma, port = services.free_port(), given.port or services.free_port()
         program = Path(sys.executable).with_name("chroma")
-        stack.start(
-            "chroma", program, "run", "--path", folder / "chroma", "--host", "127.0.0.1", "--port", chroma
-        )
+        stack.start("chroma", program, "run", "--path", folder / "chroma", "--host", "127.0.0.1", "--port", chroma)
         stack.wait_for(chroma, "/api/v2/heartbeat")
 
         stack.variables = {

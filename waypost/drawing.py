@@ -219,9 +219,7 @@ def _port(box: _Spot, side: list[_Spot], toward: _Spot) -> float:
 def _arrow(path: str, tip: str, edge: "Edge") -> str:
     # A marker would need an id, and ids clash when a page holds two pictures.
     dashes = ' stroke-dasharray="4 3"' if edge.conditional else ""
-    return (
-        f'<path d="{path}" fill="none" stroke="currentColor" stroke-width="1.2"{dashes}/><path d="{tip}z"/>'
-    )
+    return f'<path d="{path}" fill="none" stroke="currentColor" stroke-width="1.2"{dashes}/><path d="{tip}z"/>'
 
 
 def _words(text: str, x: float, y: float, size: int) -> str:

@@ -54,9 +54,7 @@ def main(
         )
         given = {"transcript": text, "name": name or file.stem, "attendees": attendee or []}
         with Runner(build(options), db=db) as runner:
-            show(
-                f"{len(transcript.turns)} turns. Attendees: {', '.join(transcript.attendees) or 'not named'}."
-            )
+            show(f"{len(transcript.turns)} turns. Attendees: {', '.join(transcript.attendees) or 'not named'}.")
             run = take_up(runner, given, again)
             while run.status == "waiting":
                 run = decide(runner, run.pending[0])
@@ -94,9 +92,7 @@ def decide(runner: Runner, request: Request) -> Run:
         return runner.answer(request.id, "\n".join(lines), by=by)
     if request.kind == "unknown_outcome":
         show(request.reason)
-        return runner.resolve(
-            request.id, choose("happened, retry or abandon? ", "happened", "retry", "abandon"), by=by
-        )
+        return runner.resolve(request.id, choose("happened, retry or abandon? ", "happened", "retry", "abandon"), by=by)
     if request.tool == "save_minutes":
         show("", args["markdown"])
         question = f"Save these minutes as {args['name']}?"

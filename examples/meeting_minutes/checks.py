@@ -41,9 +41,7 @@ def check(notes: Sequence[Note], part: Part, attendees: Sequence[str]) -> tuple[
         if not one_line(note.text):
             problems.append(f"The note on turn {note.turn} has no text.")
         elif (index := _locate(note, turns)) is None:
-            problems.append(
-                f'Turn {note.turn} does not say "{one_line(note.quote)[:80]}". Copy its exact words.'
-            )
+            problems.append(f'Turn {note.turn} does not say "{one_line(note.quote)[:80]}". Copy its exact words.')
         else:
             items.append(_item(note, turns, index, attendees))
     if not notes and sum(len(words(turn.text).split()) for turn in turns) > SMALL_TALK_WORDS:
@@ -95,9 +93,7 @@ def _run_on(turns: list[Turn], index: int) -> str:
 
 
 def _source(turn: Turn, quote: str, note: str = "") -> Source:
-    return Source(
-        turn=turn.number, line=turn.line, time=turn.time, speaker=turn.speaker, quote=quote, note=note
-    )
+    return Source(turn=turn.number, line=turn.line, time=turn.time, speaker=turn.speaker, quote=quote, note=note)
 
 
 def _item(note: Note, turns: list[Turn], index: int, attendees: Sequence[str]) -> Item:
@@ -138,9 +134,7 @@ def _around(text: str, quote: str) -> str:
 def _was_given_to(owner: str, turn: Turn, here: str, replies: list[Turn], attendees: Sequence[str]) -> bool:
     """They took it on, said yes when asked, or were named and did not say no."""
     if turn.speaker == owner:
-        return bool(
-            _PROMISE.search(here) or (_YES.match(here) and not _NO.search(here) and not _ASKS.search(here))
-        )
+        return bool(_PROMISE.search(here) or (_YES.match(here) and not _NO.search(here) and not _ASKS.search(here)))
     reply = next((words(each.text[:NEARBY_CHARACTERS]) for each in replies if each.speaker == owner), "")
     if _NO.search(reply):
         return False

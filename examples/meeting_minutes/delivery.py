@@ -38,10 +38,7 @@ def saving(out: Path) -> Tool:
         if not folder.exists():
             return Verdict.did_not_happen()
         wanted = files(args["markdown"], args["minutes"])
-        if all(
-            (folder / name).is_file() and (folder / name).read_bytes() == data
-            for name, data in wanted.items()
-        ):
+        if all((folder / name).is_file() and (folder / name).read_bytes() == data for name, data in wanted.items()):
             return Verdict.happened({"folder": str(folder), "markdown": args["markdown"]})
         return Verdict.unknown(f"{folder} exists, but does not hold these minutes.")
 

@@ -59,9 +59,7 @@ class _Page:
             yield "\n".join(f"- {line}" for line in review)
         for section in ("topics", "decisions", "actions", "risks"):
             yield f"## {say(section)}"
-            yield "\n".join("\n  - ".join(self.item(each)) for each in getattr(minutes, section)) or say(
-                "none"
-            )
+            yield "\n".join("\n  - ".join(self.item(each)) for each in getattr(minutes, section)) or say("none")
 
     def item(self, item: Item) -> Iterator[str]:
         say = self.say
@@ -78,14 +76,10 @@ class _Page:
         if item.changed_at:
             yield say("changed", self.place(item.changed_at))
         for source in item.sources:
-            yield self.quoted(source) + (
-                "" if source.note == item.text else " " + say("noted", _text(source.note))
-            )
+            yield self.quoted(source) + ("" if source.note == item.text else " " + say("noted", _text(source.note)))
 
     def place(self, source: Source) -> str:
-        return source.time or (
-            self.say("line", source.line) if source.line else self.say("turn", source.turn)
-        )
+        return source.time or (self.say("line", source.line) if source.line else self.say("turn", source.turn))
 
     def quoted(self, source: Source) -> str:
         return self.say("quote", f"{self.place(source)} {_text(source.speaker)}".strip(), _text(source.quote))

@@ -32,9 +32,7 @@ class Options(BaseSettings):
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
-            raise InvalidInput(
-                f"The setting {name} (MINUTES_{name.upper()}) is wrong: {first['msg']}."
-            ) from None
+            raise InvalidInput(f"The setting {name} (MINUTES_{name.upper()}) is wrong: {first['msg']}.") from None
 
     @property
     def tokens(self) -> int:

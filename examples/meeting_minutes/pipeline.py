@@ -115,9 +115,7 @@ class Pipeline:
         name = one_line(state.get("name") or path.stem)
         parts = split([clean(turn) for turn in transcript.turns], self.options.tokens)
         return {
-            "meeting": Meeting(
-                name, transcript.heading, [*transcript.attendees, *silent], transcript.language
-            ),
+            "meeting": Meeting(name, transcript.heading, [*transcript.attendees, *silent], transcript.language),
             "parts": parts,
             # A thread keeps its state from run to run, and the next meeting must inherit none of this.
             **dict.fromkeys(["progress", "merges", "saved", "notified", *Input.__annotations__]),

@@ -37,14 +37,8 @@ _TYPED = re.compile(rf"({'|'.join(_KINDS)})\s*\[?(\d{{1,9}})\]?\s*[:：]\s*(.+)"
 
 
 def instructions(language: Language, attendees: Sequence[str], problems: Sequence[str]) -> str:
-    text = _SUMMARISE.format(
-        language="Chinese" if language == "zh" else "English", attendees=", ".join(attendees)
-    )
-    return (
-        f"{text}\nYour last try failed. {' '.join(problems[:3])} Give all the notes again."
-        if problems
-        else text
-    )
+    text = _SUMMARISE.format(language="Chinese" if language == "zh" else "English", attendees=", ".join(attendees))
+    return f"{text}\nYour last try failed. {' '.join(problems[:3])} Give all the notes again." if problems else text
 
 
 def typed_notes(answer: str, part: Part) -> list[Note]:

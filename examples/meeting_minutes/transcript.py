@@ -38,9 +38,7 @@ _LABEL = re.compile(
     r"|第[一二三四五六七八九十][点个条步]?",
     re.IGNORECASE,
 )
-_PROSE = re.compile(
-    r"[!?;\"“，。！？；]|[我你的是了这们在]|如下|\b(?:at|by|is|are|to|the|we|it|this|until|about)\b"
-)
+_PROSE = re.compile(r"[!?;\"“，。！？；]|[我你的是了这们在]|如下|\b(?:at|by|is|are|to|the|we|it|this|until|about)\b")
 _VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^<>]*)>")
 
 
@@ -105,8 +103,7 @@ def parse(text: str) -> Transcript:
         if turn.speaker.casefold() not in spelling:
             spelling[turn.speaker.casefold()] = attendee(turn.speaker, listed) or turn.speaker
     turns = [
-        replace(turn, number=number, speaker=spelling[turn.speaker.casefold()])
-        for number, turn in enumerate(turns, 1)
+        replace(turn, number=number, speaker=spelling[turn.speaker.casefold()]) for number, turn in enumerate(turns, 1)
     ]
     attendees = [name for name in dict.fromkeys([*spelling.values(), *listed]) if name]
     language: Language = "zh" if is_chinese(" ".join(turn.text for turn in turns)) else "en"
@@ -158,15 +155,11 @@ def _from_webvtt(lines: list[str]) -> list[Turn]:
         before, *voiced = _VOICE.split(cue.raw_text)
         for voice, raw in zip(["", *voiced[::2]], [before, *voiced[1::2]], strict=True):
             if text := one_line(html.unescape(re.sub(r"</?[A-Za-z\d][^<>]*>", "", raw))):
-                turn = Turn(
-                    0, one_line(html.unescape(voice)), text, _clock(cue.start.partition(".")[0]), line
-                )
+                turn = Turn(0, one_line(html.unescape(voice)), text, _clock(cue.start.partition(".")[0]), line)
                 said.append((turn, None if voice else _PLAIN.fullmatch(text)))
     seen = Counter(named["name"] for _, named in said if named)
     return [
-        replace(turn, speaker=named["name"], text=named["text"])
-        if named and _is_speaker(named["name"], seen)
-        else turn
+        replace(turn, speaker=named["name"], text=named["text"]) if named and _is_speaker(named["name"], seen) else turn
         for turn, named in said
     ]
 
@@ -180,9 +173,7 @@ def _cue_lines(lines: list[str]) -> list[int]:
             is_readable = webvtt.vtt.WebVTTCueBlock.is_valid([line])
             found.append(number)
         else:
-            is_readable = (
-                is_inside or "-->" in following or line.startswith(("WEBVTT", "NOTE", "STYLE", "REGION"))
-            )
+            is_readable = is_inside or "-->" in following or line.startswith(("WEBVTT", "NOTE", "STYLE", "REGION"))
         if line and not is_readable:
             raise InvalidInput(
                 f"Line {number} of the WebVTT belongs to no cue: {line[:60]!r}. "
@@ -199,11 +190,7 @@ def _from_lines(lines: list[str]) -> tuple[list[Turn], list[str]]:
         return [], []
     speakers = {found["name"] for found in starts.values()}
     for index in range(min(starts), len(lines)):  # A line that was typed into an export, with no time.
-        if (
-            index - 1 not in starts
-            and (typed := _PLAIN.fullmatch(lines[index]))
-            and typed["name"] in speakers
-        ):
+        if index - 1 not in starts and (typed := _PLAIN.fullmatch(lines[index])) and typed["name"] in speakers:
             starts.setdefault(index, typed)
     order = sorted(starts)
     turns = []

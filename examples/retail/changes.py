@@ -78,9 +78,7 @@ def exchange_delivered_order_items(
     return books.put("orders", order)
 
 
-def return_delivered_order_items(
-    books: Books, order_id: str, item_ids: list[str], payment_method_id: str
-) -> Record:
+def return_delivered_order_items(books: Books, order_id: str, item_ids: list[str], payment_method_id: str) -> Record:
     """Request a return of delivered items, refunded to the method that paid or to a gift card.
 
     An order gets one exchange or one return.
@@ -141,9 +139,7 @@ def _items(order: Record, item_ids: list[str]) -> list[Record]:
     return [left.pop([item["item_id"] for item in left].index(item_id)) for item_id in item_ids]
 
 
-def _swaps(
-    books: Books, order: Record, item_ids: list[str], new_ids: list[str]
-) -> list[tuple[Record, Record]]:
+def _swaps(books: Books, order: Record, item_ids: list[str], new_ids: list[str]) -> list[tuple[Record, Record]]:
     if len(item_ids) != len(new_ids):
         raise ToolError("Each item needs exactly one new item. Items cannot be added or removed.")
     swaps = []
@@ -189,6 +185,4 @@ def _charge(books: Books, order: Record, method_id: str, amount: float) -> None:
         method["balance"] = _cents(method["balance"] - amount)
         books.put("users", user)
     kind = "payment" if amount > 0 else "refund"
-    order["payment_history"].append(
-        {"transaction_type": kind, "amount": abs(amount), "payment_method_id": method_id}
-    )
+    order["payment_history"].append({"transaction_type": kind, "amount": abs(amount), "payment_method_id": method_id})

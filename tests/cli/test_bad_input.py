@@ -100,9 +100,7 @@ def test_a_damaged_database_is_left_as_it_is(desk):
 def test_a_newer_database_is_refused_and_keeps_its_runs(desk, waiting):
     _, request = waiting("support", script(REFUND))
     with closing(sqlite3.connect(".waypost/waypost.db", isolation_level=None)) as db:
-        (table,) = db.execute(
-            "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE '%version'"
-        ).fetchone()
+        (table,) = db.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE '%version'").fetchone()
         (current,) = db.execute(f"SELECT * FROM {table}").fetchone()
         db.execute(f"UPDATE {table} SET version_num = '9999'")
         desk("approve", request).refused("newer")

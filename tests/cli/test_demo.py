@@ -41,9 +41,7 @@ def test_on_a_terminal_the_amount_that_a_person_edits_is_paid_once(waypost):
     assert finish(child) == 0
     assert "SIGKILL" in child.before and "$20.00" in child.before
     assert refunds("kept") == [("1042", 20)]
-    acts = [
-        (row["action"], row["actor"]) for row in waypost("audit", "--db", "kept/waypost.db", "--json").json
-    ]
+    acts = [(row["action"], row["actor"]) for row in waypost("audit", "--db", "kept/waypost.db", "--json").json]
     assert acts[acts.index(("decided", "maria")) + 1 :][:3] == [
         ("started", None),
         ("verified", None),
@@ -56,10 +54,7 @@ def with_model(waypost, monkeypatch, *turns):
     """Run the demo through a real provider's client, against a server that plays these turns."""
 
     def reply(body):
-        if (
-            "refund" not in [tool["function"]["name"] for tool in body.get("tools", ())]
-            and server.requests[1:]
-        ):
+        if "refund" not in [tool["function"]["name"] for tool in body.get("tools", ())] and server.requests[1:]:
             return '{"on_track": true}'
         return turns[sum(message["role"] == "assistant" for message in body["messages"])]
 

@@ -110,17 +110,13 @@ def test_a_replay_with_changed_code_exits_with_1(desk):
     assert (replayed.code, replayed.json["ok"], replayed.json["difference"]["turn"]) == (1, False, 1)
 
 
-def test_with_postgres_and_redis_a_run_is_still_driven_here(
-    desk, waiting, postgres_db, redis_url, monkeypatch
-):
+def test_with_postgres_and_redis_a_run_is_still_driven_here(desk, waiting, postgres_db, redis_url, monkeypatch):
     monkeypatch.setenv("WAYPOST_DB", postgres_db)
     monkeypatch.setenv("WAYPOST_REDIS", redis_url)
     run, request = waiting("support", script(REFUND))
     assert (desk("approve", request).code, effects()) == (0, ["refund 1042 100"])
     desk("feedback", run, "1")
-    assert [(row["completion"], row["feedback"]) for row in desk("versions", "support", "--json").json] == [
-        (1, 1)
-    ]
+    assert [(row["completion"], row["feedback"]) for row in desk("versions", "support", "--json").json] == [(1, 1)]
 
 
 def test_a_terminal_shows_tokens_as_they_come_and_drops_those_taken_back(monkeypatch):

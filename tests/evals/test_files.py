@@ -12,9 +12,7 @@ def load(tmp_path, text, name="cases.yaml"):
     return load_cases(tmp_path / name)
 
 
-@pytest.mark.parametrize(
-    "typed", ["no", "1.10", "007", "2024-01-02", "12:30", "1_000", "true", "0x1F", "花生"]
-)
+@pytest.mark.parametrize("typed", ["no", "1.10", "007", "2024-01-02", "12:30", "1_000", "true", "0x1F", "花生"])
 def test_yaml_text_stays_as_it_was_typed(tmp_path, typed):
     text = "- name: X\n  user: X\n  input: X\n"
     text += "  expect:\n    contains: X\n    calls: [{tool: t, args: {id: X}}]\n"

@@ -30,9 +30,7 @@ WEEKLY_NOTES = Notes(
 
 def lines_in(prompt):
     """The (turn, speaker, words) that a prompt shows the model. A checklist has none."""
-    return [
-        (int(n), who, said) for n, who, said in re.findall(r"^\[(\d+)\] (.*?): (.*)$", prompt[-1].text, re.M)
-    ]
+    return [(int(n), who, said) for n, who, said in re.findall(r"^\[(\d+)\] (.*?): (.*)$", prompt[-1].text, re.M)]
 
 
 def first_and_last(prompt):

@@ -67,9 +67,7 @@ def test_a_place_is_where_the_quote_really_is():
         note("topic", 1, "..."),
         note("topic", 3, "Hello"),
     )
-    assert [(each.sources[0].turn, each.sources[0].line, each.sources[0].speaker) for each in items] == [
-        (2, 2, "Raj")
-    ]
+    assert [(each.sources[0].turn, each.sources[0].line, each.sources[0].speaker) for each in items] == [(2, 2, "Raj")]
     assert len(problems) == 3
 
 

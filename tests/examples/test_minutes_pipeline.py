@@ -63,9 +63,7 @@ def test_a_chinese_meeting_gets_chinese_minutes(runner):
     model = ScriptedModel([Notes(notes=[action])])
     run = runner.run(pipeline(model, transcripts=SAMPLES), "feishu.txt")
     assert "in Chinese" in model.prompts[0][0].text
-    expected = (
-        "## 待办事项\n\n- 联系供应商。\n  - 负责人：张三。期限：下周一 **（未确认）**。\n  - 01:02:03 张三："
-    )
+    expected = "## 待办事项\n\n- 联系供应商。\n  - 负责人：张三。期限：下周一 **（未确认）**。\n  - 01:02:03 张三："
     assert expected in run.pending[0].args["markdown"]
 
 
@@ -129,9 +127,7 @@ def test_a_webhook_gets_the_minutes_once_and_its_address_is_not_stored(runner, d
         run = runner.approve(run.pending[0].id)
     assert [request.kind for request in run.pending] == asked
     assert posts == [{"text": Path("minutes/weekly/minutes.md").read_text()}]
-    assert not any(
-        b"hush-hush" in path.read_bytes() for path in Path(db).parent.glob("waypost.db*") if path.is_file()
-    )
+    assert not any(b"hush-hush" in path.read_bytes() for path in Path(db).parent.glob("waypost.db*") if path.is_file())
 
 
 def test_a_model_is_told_what_was_wrong_and_keeps_what_was_right(runner):
@@ -188,9 +184,7 @@ def test_parts_are_summarised_in_parallel_under_the_cap(runner):
             running.append(running[-1] - 1)
             return reply
 
-    runner.run(
-        pipeline(Counting(first_and_last, delay=0.03), part_tokens=120, parallel=3), {"transcript": LONG}
-    )
+    runner.run(pipeline(Counting(first_and_last, delay=0.03), part_tokens=120, parallel=3), {"transcript": LONG})
     assert max(running) == 3
 
 

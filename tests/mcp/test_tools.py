@@ -26,9 +26,7 @@ async def test_arguments_that_do_not_fit_never_reach_the_server(runner, web):
 
 async def test_text_comes_back_as_it_is_and_a_picture_is_named(runner, web):
     assert (await runner.run(web.agent(), do("pay", amount=5))).output == "已付 5"
-    assert (
-        await runner.run(web.agent(), do("picture"))
-    ).output == "The shop:\n[image/png content, not shown]"
+    assert (await runner.run(web.agent(), do("picture"))).output == "The shop:\n[image/png content, not shown]"
 
 
 @pytest.mark.parametrize(
@@ -37,9 +35,7 @@ async def test_text_comes_back_as_it_is_and_a_picture_is_named(runner, web):
 async def test_a_tool_is_a_write_unless_declared_a_read_and_the_idempotent_hint_counts_for_nothing(
     runner, web, options, look
 ):
-    run = await runner.run(
-        web.agent(**options), json.dumps([["pay", {"amount": 1}], ["look", {"order": "1"}]])
-    )
+    run = await runner.run(web.agent(**options), json.dumps([["pay", {"amount": 1}], ["look", {"order": "1"}]]))
     assert await effects(runner, run) == {"pay": "write", "look": look}
 
 
@@ -125,17 +121,14 @@ async def test_a_server_from_the_settings_gets_its_own_key_and_none_of_ours(db, 
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ours")
     monkeypatch.setenv("FOR_THE_SHOP", TOKEN)
     (tmp_path / "waypost.toml").write_text(
-        f"[mcp.shop]\ncommand = {json.dumps(shop.command)}\n"
-        'env.SHOP_TOKEN = "${FOR_THE_SHOP}"\nprefix = "a_"\n'
+        f'[mcp.shop]\ncommand = {json.dumps(shop.command)}\nenv.SHOP_TOKEN = "${{FOR_THE_SHOP}}"\nprefix = "a_"\n'
     )
     async with AsyncRunner(db=db) as runner:
         run = await runner.run(obedient(MCP("shop", prefix="b_")), do("b_whoami"))
         assert run.output == "[secret]; OPENAI_API_KEY is not set"
         assert "It has: shop" in (await runner.run(obedient(MCP("shpo")), do("count"))).error
         monkeypatch.delenv("FOR_THE_SHOP")
-        assert (
-            "FOR_THE_SHOP, which is not set" in (await runner.run(obedient(MCP("shop")), do("count"))).error
-        )
+        assert "FOR_THE_SHOP, which is not set" in (await runner.run(obedient(MCP("shop")), do("count"))).error
     assert shop.noted("tokens") == [TOKEN]
 
 

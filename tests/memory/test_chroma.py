@@ -117,9 +117,7 @@ async def test_rebuild_embeds_every_current_memory_or_says_why_not(open_memory, 
         await memory.rebuild()
 
 
-async def test_a_server_holds_only_vectors_keeps_users_apart_and_may_go_down(
-    open_memory, words, server, caplog
-):
+async def test_a_server_holds_only_vectors_keeps_users_apart_and_may_go_down(open_memory, words, server, caplog):
     import chromadb
 
     url, process = server

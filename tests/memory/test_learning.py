@@ -120,9 +120,7 @@ async def test_a_tool_or_an_answer_can_plant_no_instruction_and_remove_nothing(m
 async def test_forget_that_removes_the_fact_its_history_and_its_summary(memory, said):
     await memory.add("ann", "Likes tea")
     await memory.add("ann", "Has a cold", key="health")
-    await tell(
-        memory, "I have asthma", facts=[{"text": "Has asthma", "key": "health"}], summary="Told of asthma"
-    )
+    await tell(memory, "I have asthma", facts=[{"text": "Has asthma", "key": "health"}], summary="Told of asthma")
 
     await tell(memory, "Don't forget that", forget=["#Has asthma"])
     assert "Has asthma" in texts(await memory.list("ann"))
@@ -143,9 +141,7 @@ async def test_forget_everything_needs_those_words(memory):
 async def test_what_cannot_be_settled_is_recalled_as_a_conflict(memory):
     await memory.add("ann", "Is vegan", key="diet")
 
-    await tell(
-        memory, "I love steak", facts=[{"text": "Loves steak", "key": "diet", "conflicts_with": "#Is vegan"}]
-    )
+    await tell(memory, "I love steak", facts=[{"text": "Loves steak", "key": "diet", "conflicts_with": "#Is vegan"}])
 
     block = (await memory.recall("ann", "vegan dinner")).text
     assert "conflict" in block and "Loves steak" in block

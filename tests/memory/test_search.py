@@ -81,9 +81,7 @@ async def test_of_two_equal_matches_the_newer_comes_first(plain_memory):
 )
 async def test_filters_narrow_a_search(plain_memory, only):
     await plain_memory.add("ann", "Trip", thread="t1", at="2024-01-01")
-    await plain_memory.add(
-        "ann", "Trip to Rome", kind="episode", thread="t2", topic="Travel", entities=["Eva"]
-    )
+    await plain_memory.add("ann", "Trip to Rome", kind="episode", thread="t2", topic="Travel", entities=["Eva"])
 
     assert texts(await plain_memory.search("ann", "trip", 1, **only)) == ["Trip to Rome"]
     assert texts(await plain_memory.search("ann", "trip", until="2025-01-01")) == ["Trip"]
@@ -97,9 +95,7 @@ async def test_a_reranker_has_the_last_word_unless_it_fails(open_memory, caplog)
     await memory.add_many("ann", ["Tea", "Tea with milk and sugar"])
 
     assert texts(await memory.search("ann", "tea", 1)) == ["Tea with milk and sugar"]
-    assert texts(await open_memory(reranker=lambda *_: [], embedder="none").search("ann", "tea", 1)) == [
-        "Tea"
-    ]
+    assert texts(await open_memory(reranker=lambda *_: [], embedder="none").search("ann", "tea", 1)) == ["Tea"]
     assert "reranker failed" in caplog.text
 
 
@@ -155,10 +151,7 @@ def test_codes_match_in_any_case_width_or_spelling():
 @pytest.mark.parametrize(
     ("query", "days"),
     [
-        *(
-            (text, [(8, 8)])
-            for text in ("on 8 may, 2023", "may 8th", "2023-05-08", "2023年5月8日", "五月八号")
-        ),
+        *((text, [(8, 8)]) for text in ("on 8 may, 2023", "may 8th", "2023-05-08", "2023年5月8日", "五月八号")),
         ("what did i say yesterday", [(19, 19)]),
         ("in may", [(1, 31)]),
         ("may i ask about xr-2023 and 31 june", []),

@@ -30,14 +30,8 @@ def exercise(store):
             store.get(("other",), "gone"),
         ],
         [found(()), found(("docs", "a")), len(found(("docs",), limit=2, offset=2))],
-        [
-            found(("docs",), filter=each)
-            for each in ({"n": {"$gte": 2}}, {"meta": {"lang": "zh"}}, {"tags": ["x"]})
-        ],
-        [
-            store.list_namespaces(**each)
-            for each in ({}, {"max_depth": 1}, {"suffix": ("a",)}, {"prefix": ("*", "ab")})
-        ],
+        [found(("docs",), filter=each) for each in ({"n": {"$gte": 2}}, {"meta": {"lang": "zh"}}, {"tags": ["x"]})],
+        [store.list_namespaces(**each) for each in ({}, {"max_depth": 1}, {"suffix": ("a",)}, {"prefix": ("*", "ab")})],
     ]
 
 

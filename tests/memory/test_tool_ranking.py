@@ -22,9 +22,7 @@ def test_the_right_tool_of_589_is_among_the_best_ten(shared_data):
             for function in question["function"]:
                 functions.setdefault(function["name"], function)
             cases.append((question["question"][0][-1]["content"], next(iter(answer["ground_truth"][0]))))
-    index = ToolIndex(
-        [{"function": {**each, "name": name.replace(".", "_")}} for name, each in functions.items()]
-    )
+    index = ToolIndex([{"function": {**each, "name": name.replace(".", "_")}} for name, each in functions.items()])
 
     found = sum(name.replace(".", "_") in index.best(query, 10) for query, name in cases)
 
@@ -34,9 +32,7 @@ def test_the_right_tool_of_589_is_among_the_best_ten(shared_data):
 
 
 def test_success_orders_equals_but_does_not_hide_the_only_match():
-    index = ToolIndex(
-        [spec("weather_x", "Weather"), spec("weather_y", "Weather"), spec("refund", "Pay back")]
-    )
+    index = ToolIndex([spec("weather_x", "Weather"), spec("weather_y", "Weather"), spec("refund", "Pay back")])
 
     assert index.best("weather", 2) == ["weather_x", "weather_y"]
     assert index.best("weather", 2, {"weather_x": 0.5}) == ["weather_y", "weather_x"]

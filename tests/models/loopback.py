@@ -150,9 +150,7 @@ def _completion(say, request):
     for index, call in enumerate(made):
         name, arguments = call["function"].values()
         deltas.append({"tool_calls": [call | {"index": index, "function": {"name": name, "arguments": ""}}]})
-        deltas += [
-            {"tool_calls": [{"index": index, "function": {"arguments": p}}]} for p in _pieces(arguments)
-        ]
+        deltas += [{"tool_calls": [{"index": index, "function": {"arguments": p}}]} for p in _pieces(arguments)]
     chunks = [{"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
     if not say.drop:
         chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})

@@ -61,9 +61,7 @@ def expected(row):
             return "", [(json.loads(made)["name"], None)]
         return (made, []) if made else "invalid_output"
     first = parts[0]
-    return (read_google if "candidates" in first else read_openai if "choices" in first else read_anthropic)(
-        parts
-    )
+    return (read_google if "candidates" in first else read_openai if "choices" in first else read_anthropic)(parts)
 
 
 def provider_of(row, file):
@@ -133,9 +131,7 @@ def continued(message):
     [(name, name) for name in ("anthropic", "google", "deepseek", "openai")]
     + [("deepseek", "openai"), ("ollama", "openai")],
 )
-async def test_reasoning_goes_back_unchanged_to_its_server_and_to_no_other(
-    shared_data, serve, file, provider
-):
+async def test_reasoning_goes_back_unchanged_to_its_server_and_to_no_other(shared_data, serve, file, provider):
     rows = [row for row in recorded(shared_data, file) if not row["streamed"] and sealed(row["body"])]
     assert rows
     server, other, run = serve(), serve(always="Fine."), Run()

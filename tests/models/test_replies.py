@@ -148,9 +148,7 @@ async def test_a_stream_that_breaks_off_is_discarded_and_charged(serve):
     assert run.usage.input_tokens > 10
 
 
-@pytest.mark.parametrize(
-    "text", ["<think>A secret plan.</think>\n\n你好，世界。", "A plan.\n</think>\n你好，世界。"]
-)
+@pytest.mark.parametrize("text", ["<think>A secret plan.</think>\n\n你好，世界。", "A plan.\n</think>\n你好，世界。"])
 async def test_thinking_is_not_part_of_the_answer(serve, text):
     run = Run(listen=True)
     reply = await run.ask(at(serve(text)))
@@ -163,9 +161,7 @@ async def test_streamed_reasoning_goes_back_to_a_compatible_server(serve):
     run = Run(listen=True)
     for provider in ("openai", "deepseek"):
         message = (await run.ask(at(server, provider), tools=TOOLS)).message
-        await run.ask(
-            at(server, provider), [HumanMessage("Hi"), message, ToolMessage("ok", tool_call_id="a")]
-        )
+        await run.ask(at(server, provider), [HumanMessage("Hi"), message, ToolMessage("ok", tool_call_id="a")])
         assert server.requests[-1]["messages"][1]["reasoning_content"] == "Because."
         server.add(calls(("refund", {"amount": 1}, "a"), extra={"reasoning_content": "Because."}), "Done.")
 
@@ -212,8 +208,6 @@ async def test_openais_responses_api_gets_its_reasoning_back_and_its_cut_off_tex
     message = (await run.ask(models, tools=TOOLS)).message
     message.tool_calls[0]["id"] = "own"
     with pytest.raises(ModelFailed, match="cut off"):
-        await run.ask(
-            models, [HumanMessage("Hi"), message, ToolMessage("ok", tool_call_id="own")], tools=TOOLS
-        )
+        await run.ask(models, [HumanMessage("Hi"), message, ToolMessage("ok", tool_call_id="own")], tools=TOOLS)
     _, thought, *pair = server.requests[1]["input"]
     assert (thought["encrypted_content"], [each["call_id"] for each in pair]) == ("sealed", ["own", "own"])

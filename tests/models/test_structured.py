@@ -58,9 +58,7 @@ async def test_what_is_wrong_with_an_output_is_fed_back_a_bounded_number_of_time
     assert (caught.value.kind, run.usage.model_calls, run.usage.input_tokens) == ("invalid_output", 6, 60)
 
 
-@pytest.mark.parametrize(
-    "reply", [JSON, AIMessage("", tool_calls=[{"name": "x", "args": dict(OSLO), "id": "1"}])]
-)
+@pytest.mark.parametrize("reply", [JSON, AIMessage("", tool_calls=[{"name": "x", "args": dict(OSLO), "id": "1"}])])
 async def test_an_output_may_come_as_text_or_as_a_call(reply):
     model = Scripted(replies=[reply])
     assert (await Run().ask(model, output=City)).parsed == OSLO
@@ -110,16 +108,12 @@ async def test_action_mode_keeps_two_tools_definitions_apart(serve):
 
     server = serve('{"answer": "Hi."}')
     await Run().ask(at(server, mode="action"), tools=(tool("a", "string"), tool("b", "integer")))
-    fits = jsonschema.Draft202012Validator(
-        server.requests[0]["response_format"]["json_schema"]["schema"]
-    ).is_valid
+    fits = jsonschema.Draft202012Validator(server.requests[0]["response_format"]["json_schema"]["schema"]).is_valid
     assert [fits({"tool": name, "args": {"x": 1}}) for name in "ab"] == [False, True]
 
 
 async def test_a_cut_off_action_is_neither_a_call_nor_an_answer(serve):
-    cut = [
-        Say(text, finish="length") for text in ('{"tool": "refund", "args": {"amount": 1', '{"answer": "Ha')
-    ]
+    cut = [Say(text, finish="length") for text in ('{"tool": "refund", "args": {"amount": 1', '{"answer": "Ha')]
     run, models = Run(), at(serve(*cut, cut[1]), mode="action")
     message = (await run.ask(models, tools=TOOLS)).message
     assert (message.content, message.tool_calls, message.invalid_tool_calls[0]["name"]) == ("", [], "refund")

@@ -73,9 +73,7 @@ def test_chinese_and_json_count_for_more_than_english_of_the_same_length():
 def test_an_image_counts_a_flat_amount_and_a_call_counts_its_arguments():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 1_000_000}}
     assert 1000 < count_message(HumanMessage([image, "What is it?"])) < 2000
-    assert (
-        count_message(AIMessage("", tool_calls=[{"name": "a", "args": {"b": "字" * 500}, "id": "1"}])) > 500
-    )
+    assert count_message(AIMessage("", tool_calls=[{"name": "a", "args": {"b": "字" * 500}, "id": "1"}])) > 500
 
 
 def test_a_remembered_count_goes_with_its_message():

@@ -48,9 +48,7 @@ def answering(conversations):
         if [_shape(each) for each in sent] != [_shape(each) for each in recorded[: len(sent)]]:
             return error(400, "The history is not the recorded one.")
         message = recorded[len(sent)]
-        calls = [
-            (c["function"]["name"], c["function"]["arguments"], c["id"]) for c in message["tool_calls"] or ()
-        ]
+        calls = [(c["function"]["name"], c["function"]["arguments"], c["id"]) for c in message["tool_calls"] or ()]
         usage = (message["usage"]["prompt_tokens"], message["usage"]["completion_tokens"])
         return Say(message["content"] or "", tuple(calls), usage=usage)
 

@@ -49,9 +49,7 @@ async def test_a_form_from_elsewhere_does_nothing(server):
 
 async def test_a_session_is_private_to_the_console_and_ends_at_sign_out(server):
     for then, to in (("/runs", "/console/runs"), ("/../..//other.example.test", "/console")):
-        reply = await server.http.post(
-            "/console/login", data={"token": f" {server.tokens['ann']}\n", "then": then}
-        )
+        reply = await server.http.post("/console/login", data={"token": f" {server.tokens['ann']}\n", "then": then})
         assert reply.headers["location"] == to
     assert {"HttpOnly", "Path=/console", "SameSite=lax"} <= set(reply.headers["set-cookie"].split("; "))
     cookie, key = await server.console("ann")
@@ -88,9 +86,7 @@ async def test_a_wrong_edit_keeps_the_request_open_and_what_was_typed(server):
     (request,) = (await server.run("ann", "refund")).pending
     cookie, key = await server.console("maria")
     path = f"/console/requests/{request.id}/edit"
-    page = await server.http.post(
-        path, data={"form_key": key, "f1": "1,000", "f3": "手写的备注"}, headers=cookie
-    )
+    page = await server.http.post(path, data={"form_key": key, "f1": "1,000", "f3": "手写的备注"}, headers=cookie)
     assert page.status_code == 422
     assert all(part in page.text for part in ("no commas", 'value="1,000"', "手写的备注"))
 
@@ -106,9 +102,7 @@ async def test_a_message_sent_twice_is_one_run_and_lists_are_paged(server, monke
     first = await server.run("ann", "hello")
     cookie, key = await server.console("ann")
     for _ in range(2):
-        await server.http.post(
-            f"/console/chat/{first.id}", data={"form_key": key, "text": "again"}, headers=cookie
-        )
+        await server.http.post(f"/console/chat/{first.id}", data={"form_key": key, "text": "again"}, headers=cookie)
     second, _ = await server.runner.runs()
     assert second.thread == first.thread
     page = (await server.http.get("/console/runs?workflow=support", headers=cookie)).text

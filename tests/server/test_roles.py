@@ -90,14 +90,8 @@ PROTOCOL = [
     ("GET /threads/{thread_id}/runs/{run_id}/stream", ANNS_THREAD),
     ("POST /threads/{thread_id}/runs/{run_id}/cancel", ANNS_THREAD),
     *((f"POST /runs{how}", SIGNED_IN, RUN) for how in ("", "/wait", "/stream")),
-    *(
-        (f"POST /threads/{{thread_id}}/runs{how}", ANNS_THREAD, RUN, "hello")
-        for how in ("", "/wait", "/stream")
-    ),
-    *(
-        (f"POST /threads/{{thread_id}}/runs{how}", (401, 404, 404, 403, OK), RESUME)
-        for how in ("", "/wait", "/stream")
-    ),
+    *((f"POST /threads/{{thread_id}}/runs{how}", ANNS_THREAD, RUN, "hello") for how in ("", "/wait", "/stream")),
+    *((f"POST /threads/{{thread_id}}/runs{how}", (401, 404, 404, 403, OK), RESUME) for how in ("", "/wait", "/stream")),
 ]
 CONSOLE = [
     ("GET /", ANYONE),
@@ -194,9 +188,7 @@ async def test_anothers_run_and_request_read_as_if_they_did_not_exist(server):
     assert "refund" not in page.text
 
 
-@pytest.mark.parametrize(
-    ("workflow", "verb"), [("transfer", "answer"), ("hasty", "answer"), ("hasty", "approve")]
-)
+@pytest.mark.parametrize(("workflow", "verb"), [("transfer", "answer"), ("hasty", "answer"), ("hasty", "approve")])
 async def test_a_user_cannot_pass_an_approval_in_disguise(server, workflow, verb):
     (request,) = (await server.run("ann", "refund", workflow)).pending
     path, body = f"/api/requests/{request.id}/{verb}", {"value": "yes"} if verb == "answer" else None

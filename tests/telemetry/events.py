@@ -18,9 +18,7 @@ def event(type, worker=None, **data):
 
 
 def model(name="openai:gpt-4.1"):
-    return event(
-        "model", purpose="turn", model=name, input_tokens=100, output_tokens=20, cost=0.5, seconds=0.3
-    )
+    return event("model", purpose="turn", model=name, input_tokens=100, output_tokens=20, cost=0.5, seconds=0.3)
 
 
 def tool(name="refund", state="done"):

@@ -76,9 +76,7 @@ def test_a_program_logs_json_lines_with_every_logger_masked(program, capsys):
     logging.getLogger("shop").info("too chatty")
     captured = capsys.readouterr()
     first, second = map(json.loads, captured.err.splitlines())
-    assert (
-        first.items() >= {"event": "model", "logger": "waypost.model", "run_id": RUN_ID, "cost": 0.5}.items()
-    )
+    assert first.items() >= {"event": "model", "logger": "waypost.model", "run_id": RUN_ID, "cost": 0.5}.items()
     assert (second["event"], second["level"]) == ("Mail to [email] failed", "error")
     assert f"OSError: {MASKED}" in second["exception"]
     assert captured.out == "" and not leaks(captured.err) and not structlog.is_configured()

@@ -36,9 +36,7 @@ def scrape(breakers=(), **waiting):
 
 
 def values(samples):
-    return {
-        " ".join([each.name, *each.labels.values()]).removeprefix("waypost_"): each.value for each in samples
-    }
+    return {" ".join([each.name, *each.labels.values()]).removeprefix("waypost_"): each.value for each in samples}
 
 
 @pytest.fixture
@@ -57,11 +55,7 @@ def test_events_are_counted():
     before = values(scrape())
     listen(row(user_id=EMAIL, version="v2"), EVERYTHING)
     after = values(samples := scrape(["a", "b"], approval=3))
-    rises = {
-        key: value - before.get(key, 0)
-        for key, value in after.items()
-        if not re.search("_bucket|_created", key)
-    }
+    rises = {key: value - before.get(key, 0) for key, value in after.items() if not re.search("_bucket|_created", key)}
     assert {key: rise for key, rise in rises.items() if rise} == pytest.approx(
         {
             "runs_total running v2 support": 1,
@@ -143,9 +137,7 @@ def test_every_alert_fires_in_trouble_and_none_in_health(promtool, tmp_path):
     tests = [
         {
             "interval": "1m",
-            "input_series": [
-                {"series": f"waypost_{name}", "values": both[case]} for name, both in series.items()
-            ],
+            "input_series": [{"series": f"waypost_{name}", "values": both[case]} for name, both in series.items()],
             "promql_expr_test": [{"expr": firing, "eval_time": "80m", "exp_samples": [{"value": count}]}],
         }
         for case, count in enumerate([0, len(RULES)])

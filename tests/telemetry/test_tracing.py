@@ -104,9 +104,7 @@ async def test_a_call_in_a_tools_own_thread_pool_is_masked_too(receiver):
             pool.submit(RunnableLambda(lambda text: text, name="astray").invoke, TEXT).result()
 
     await attempt(node)
-    assert [each["outputs"] for each in receiver.named("stray") + receiver.named("astray")] == [
-        {"output": MASKED}
-    ] * 2
+    assert [each["outputs"] for each in receiver.named("stray") + receiver.named("astray")] == [{"output": MASKED}] * 2
     assert not leaks(receiver.sent)
 
 

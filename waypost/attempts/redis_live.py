@@ -54,9 +54,7 @@ class RedisLive(Live):
         if await super().wants_tokens(run_id):
             return True
         try:
-            counts = await self._link.call(
-                lambda: self._link.client.pubsub_numsub(self._channel(run_id, True))
-            )
+            counts = await self._link.call(lambda: self._link.client.pubsub_numsub(self._channel(run_id, True)))
         except RedisDown:
             return False
         return bool(counts[0][1])

@@ -15,6 +15,7 @@ from waypost.storage import requests
 from waypost.storage.requests import Ask
 from waypost.storage.runs import read_value
 from waypost.storage.views import requests_of
+from waypost.telemetry.pseudonyms import pseudonym
 from waypost.telemetry.tracing import span
 
 if TYPE_CHECKING:
@@ -98,7 +99,8 @@ class Scope:
                     "args": request.args,
                 }
                 async with span(True, "chain", f"{request.state}: {request.tool or request.about}", shown) as made:
-                    made.output = {"by": request.decided_by, "value": request.value}
+                    by = request.decided_by and pseudonym(attempt.services.settings.telemetry, request.decided_by)
+                    made.output = {"by": by, "value": request.value}
 
     async def decision(self, asked: Ask) -> Request:
         """Ask, and wait for the decision."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from waypost.settings import Settings
 
 T = TypeVar("T")
+LINGER_SECONDS = 3
 
 
 class Exit(IntEnum):
@@ -121,9 +122,7 @@ def open_runner(
     code = load_code(app) if need_code else None
     settings = load_settings(db=db, app=app)
     if not create and _is_absent(settings.db):
-        raise NotFound(
-            f"There is no database at {settings.db}. Check --db, or change to your project's folder."
-        )
+        raise NotFound(f"There is no database at {settings.db}. Check --db, or change to your project's folder.")
     set_up_logging(settings, log_level)
     if code is None:
         return AsyncRunner(settings=settings)
@@ -171,6 +170,27 @@ def with_runner(runner: "AsyncRunner", work: "Callable[[AsyncRunner], Awaitable[
             return await work(runner)
 
     return asyncio.run(closing())
+
+
+def until_stopped(runner: "AsyncRunner", serve: "Callable[[AsyncRunner], Awaitable[None]]") -> None:
+    """Serve until a signal, close the runner, and exit even if a graph's blocking node is still running.
+
+    Its run has been handed over by then, but asyncio would wait for its thread without end.
+    """
+    import os
+    import threading
+
+    deadline = threading.Timer(LINGER_SECONDS, os._exit, [0])
+
+    async def work(runner: "AsyncRunner") -> None:
+        await serve(runner)
+        await runner.close()
+        deadline.start()
+
+    try:
+        with_runner(runner, work)
+    finally:
+        deadline.cancel()
 
 
 def command_line(words: str, app: str | None, db: str | None) -> str:

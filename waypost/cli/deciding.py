@@ -46,9 +46,7 @@ def inbox(
 
 def approve(
     request_id: RequestId,
-    args: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Use these arguments in place of all.")
-    ] = None,
+    args: Annotated[str | None, typer.Option(metavar="JSON", help="Use these arguments in place of all.")] = None,
     changes: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="Change one argument. May be repeated."),
@@ -130,9 +128,7 @@ def resolve(
         Literal["happened", "retry", "abandon"],
         typer.Argument(help="It happened; make it again; or tell the model that it may have happened."),
     ],
-    result: Annotated[
-        str | None, typer.Option(help="What it returned, if it happened: JSON or text.")
-    ] = None,
+    result: Annotated[str | None, typer.Option(help="What it returned, if it happened: JSON or text.")] = None,
     by: By = None,
     no_wait: NoWait = False,
     no_input: NoInput = False,

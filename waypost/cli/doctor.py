@@ -24,9 +24,7 @@ def doctor(app: App = None, db: Db = None, as_json: Json = False) -> None:
         async for each in examine(app, db):
             found.append(each)
             if not as_json:
-                screen.say(
-                    (f"{each.state:<6}", _STYLES[each.state]), f"{each.part:<10}", text.line(each.says)
-                )
+                screen.say((f"{each.state:<6}", _STYLES[each.state]), f"{each.part:<10}", text.line(each.says))
         return found
 
     found = asyncio.run(report())

@@ -91,9 +91,7 @@ class Narrator:
             case "verified":
                 return Line("verify", f"{tool}: {_VERDICTS[data['found']]}", "magenta")
             case "request":
-                what = (
-                    self._call(data) if data["kind"] == "approval" and data["tool"] else cut(data["reason"])
-                )
+                what = self._call(data) if data["kind"] == "approval" and data["tool"] else cut(data["reason"])
                 label = data["kind"].removesuffix("_outcome")
                 return Line(label, f"{what} (request {data['request']})", STYLES[data["kind"]])
             case "decision":
@@ -122,18 +120,10 @@ class Narrator:
 
     def _message(self, event: Event) -> Line | None:
         data = event.data
-        said = (
-            text.prose(data["text"].strip())
-            if self._length is None
-            else text.line(data["text"], self._length)
-        )
+        said = text.prose(data["text"].strip()) if self._length is None else text.line(data["text"], self._length)
         if data["role"] == "human":
             is_note = str(data["id"]).startswith("note:")
-            return (
-                Line("note" if is_note else "user", said, "blue", True)
-                if is_note or not event.worker
-                else None
-            )
+            return Line("note" if is_note else "user", said, "blue", True) if is_note or not event.worker else None
         if data["role"] != "ai":
             return None
         if not data["calls"]:

@@ -34,9 +34,7 @@ def register(app: typer.Typer) -> None:
 
 
 def runs(
-    status: Annotated[
-        str | None, typer.Option(help="Only those waiting, failed, completed, and so on.")
-    ] = None,
+    status: Annotated[str | None, typer.Option(help="Only those waiting, failed, completed, and so on.")] = None,
     user: User = None,
     thread: Annotated[str | None, typer.Option(help="Only this thread's runs.")] = None,
     workflow: Name = None,
@@ -51,9 +49,7 @@ def runs(
     from waypost.cli.listing import write_runs
 
     most = limit + 1 if limit else None
-    found = read_stored(
-        db, lambda r: r.runs(status, user, thread, workflow=workflow, limit=most, before=before)
-    )
+    found = read_stored(db, lambda r: r.runs(status, user, thread, workflow=workflow, limit=most, before=before))
     write_runs(found[: limit or None], as_json, "There are no such runs.")
     if len(found) == most:
         output.note(f"There are older runs. Add --before {found[-2].id}, or --limit 0 for all.")
@@ -61,9 +57,7 @@ def runs(
 
 def show(
     run_id: RunId,
-    call: Annotated[
-        int | None, typer.Option(metavar="N", help="Rebuild the timeline's model call #N exactly.")
-    ] = None,
+    call: Annotated[int | None, typer.Option(metavar="N", help="Rebuild the timeline's model call #N exactly.")] = None,
     result: Annotated[bool, typer.Option("--output", help="Print only the run's output.")] = False,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long values.")] = False,
     as_json: Json = False,
@@ -105,14 +99,10 @@ def show(
 
 
 def audit(
-    run_ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="By default, all runs.")
-    ] = None,
+    run_ids: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="By default, all runs.")] = None,
     user: User = None,
     workflow: Name = None,
-    form: Annotated[
-        Literal["jsonl", "csv"], typer.Option("--format", help="CSV is for spreadsheets.")
-    ] = "jsonl",
+    form: Annotated[Literal["jsonl", "csv"], typer.Option("--format", help="CSV is for spreadsheets.")] = "jsonl",
     as_json: Json = False,
     app: App = None,
     db: Db = None,
@@ -162,15 +152,13 @@ def replay(
     import sys
     from contextlib import redirect_stdout
 
-    from langsmith import tracing_context
-
     from waypost.cli import output, text
 
     async def work(runner: "AsyncRunner") -> "Replay":
         choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
         return await runner.replay(run_id, allow_nodes=allow_nodes)
 
-    with redirect_stdout(sys.stderr), tracing_context(enabled=False):  # Nothing would mask a replay's trace.
+    with redirect_stdout(sys.stderr):
         found = with_runner(open_runner(app, db, need_code=True, create=False), work)
     if as_json:
         output.write_json(vars(found) | {"ok": found.ok})

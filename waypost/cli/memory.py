@@ -115,9 +115,7 @@ def history(
     _write(read_stored(db, lambda runner: runner.memory.history(name, *ids, key=key)), as_json)
 
 
-def export(
-    whose: Whose = None, user: User = None, as_json: Json = True, app: App = None, db: Db = None
-) -> None:
+def export(whose: Whose = None, user: User = None, as_json: Json = True, app: App = None, db: Db = None) -> None:
     """Print all of a user's memories, with their history, as JSON."""
     from waypost.cli import output
 
@@ -181,9 +179,7 @@ def _optional(*given: str | None) -> str | None:
     return None if set(given) == {None} else _needed("USER", *given)[0]
 
 
-def _embedding(
-    app: str | None, db: str | None, work: "Callable[[Memory], Awaitable[T]]", create: bool = False
-) -> T:
+def _embedding(app: str | None, db: str | None, work: "Callable[[Memory], Awaitable[T]]", create: bool = False) -> T:
     """Work that touches vectors uses the embedder of the user's code, if there is code."""
     runner = open_runner(app, db, need_code=has_app(app), create=create)
     return with_runner(runner, lambda runner: work(runner.memory))

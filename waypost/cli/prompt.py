@@ -107,9 +107,7 @@ async def decide(
             return True
 
 
-async def _carry_out(
-    runner: "AsyncRunner", request: Request, choice: str, by: str | None, screen: Screen
-) -> bool:
+async def _carry_out(runner: "AsyncRunner", request: Request, choice: str, by: str | None, screen: Screen) -> bool:
     match choice:
         case "approve" | "continue":
             await runner.approve(request.id, by=by, wait=False)
@@ -129,9 +127,7 @@ async def _carry_out(
             result = values.json_or_text(said) if said else None
             await runner.resolve(request.id, choice, result=result, by=by, wait=False)
         case _:
-            if choice == "retry" and not await confirm(
-                screen, "If it did happen, it will happen twice. Retry?"
-            ):
+            if choice == "retry" and not await confirm(screen, "If it did happen, it will happen twice. Retry?"):
                 return False
             await runner.resolve(request.id, choice, by=by, wait=False)
     return True

@@ -48,19 +48,13 @@ def run(
             help="The workflow, if there are several. Then text, a state as JSON, or - for standard input.",
         ),
     ] = None,
-    file: Annotated[
-        str | None, typer.Option("--file", "-f", metavar="PATH", help="Read the input here.")
-    ] = None,
+    file: Annotated[str | None, typer.Option("--file", "-f", metavar="PATH", help="Read the input here.")] = None,
     form: As = "auto",
     user: Annotated[str | None, typer.Option(help="Whose run this is.")] = None,
     thread: Annotated[str | None, typer.Option(help="Carry on this conversation.")] = None,
     key: Annotated[str | None, typer.Option(help="The same key gives the same run, not a new one.")] = None,
-    context: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Data for instructions and tools.")
-    ] = None,
-    role: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A role of the user. May be repeated.")
-    ] = None,
+    context: Annotated[str | None, typer.Option(metavar="JSON", help="Data for instructions and tools.")] = None,
+    role: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A role of the user. May be repeated.")] = None,
     version: Annotated[str | None, typer.Option(help="One of the agent's versions.")] = None,
     by: By = None,
     no_wait: NoWait = False,
@@ -168,9 +162,7 @@ def cancel(run_id: RunId, by: By = None, as_json: Json = False, app: App = None,
     """End a run for good. What it has done stays done."""
     from waypost.cli import output
 
-    found = with_runner(
-        open_runner(app, db, need_code=False, create=False), lambda r: r.cancel(run_id, by=by)
-    )
+    found = with_runner(open_runner(app, db, need_code=False, create=False), lambda r: r.cancel(run_id, by=by))
     if as_json:
         return output.write_json(output.run_data(found))
     return output.write(f"Run {found.id} is cancelled.")

@@ -1,20 +1,16 @@
 """`waypost serve` and `waypost token`."""
 
 import json
-import os
-import threading
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from waypost.cli.common import App, Db, Json, open_runner, with_runner
+from waypost.cli.common import App, Db, Json, open_runner, until_stopped, with_runner
 from waypost.errors import InvalidInput
 
 if TYPE_CHECKING:
     from waypost.runs.runner import AsyncRunner
-
-LINGER_SECONDS = 3
 
 
 class Role(StrEnum):
@@ -52,17 +48,7 @@ def serve(
         print(f"Waypost is serving at {address}{'' if settings.token else made}", flush=True)
 
     where = host or settings.server.host, settings.server.port if port is None else port
-    # asyncio waits without end for the thread of a graph's blocking node, though its run has been handed over.
-    deadline = threading.Timer(LINGER_SECONDS, os._exit, [0])
-
-    async def run(runner: "AsyncRunner") -> None:
-        await process.serve(runner, *where, token, worker, announce)
-        deadline.start()
-
-    try:
-        with_runner(runner, run)
-    finally:
-        deadline.cancel()
+    until_stopped(runner, lambda runner: process.serve(runner, *where, token, worker, announce))
 
 
 def create_token(

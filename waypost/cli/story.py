@@ -28,9 +28,7 @@ STAND_IN = "the demo"
 
 
 class Story:
-    def __init__(
-        self, folder: Path, model: str | None, by: str | None, *, may_ask: bool, is_kept: bool
-    ) -> None:
+    def __init__(self, folder: Path, model: str | None, by: str | None, *, may_ask: bool, is_kept: bool) -> None:
         self.folder, self.model, self.by, self.is_kept = folder, model, by, is_kept
         self.shop = Shop(folder / "shop.db")
         self.screen = output.stdout()
@@ -83,14 +81,10 @@ class Story:
                 run = await follow(runner, run, self.progress)
             if run.status == "completed":
                 self.progress.show(Line("answer", text.prose(run.output), "green"))
-            was_refused = self.asks and any(
-                each.state == "rejected" for each in await runner.requests(run.id)
-            )
+            was_refused = self.asks and any(each.state == "rejected" for each in await runner.requests(run.id))
         await self._chapter("The shop's table of refunds")
         refunds = self.shop.refunds()
-        rows = [
-            (f"  {row['id']}", row["order_id"], f"{row['amount']:.2f}", row["reference"]) for row in refunds
-        ]
+        rows = [(f"  {row['id']}", row["order_id"], f"{row['amount']:.2f}", row["reference"]) for row in refunds]
         self.screen.table(("  ID", "ORDER", "AMOUNT", "REFERENCE"), rows)
         self.screen.say()
         code = self._verdict(run, [row["order_id"] for row in refunds], ORDER, was_refused)
@@ -134,9 +128,7 @@ class Story:
             )
         self.was_killed = True
         await asyncio.sleep(self.beat)
-        self.progress.show(
-            Line("killed", f"by SIGKILL, just after paying (exit status {child.returncode})", "red")
-        )
+        self.progress.show(Line("killed", f"by SIGKILL, just after paying (exit status {child.returncode})", "red"))
         calls = [call for call in await runner.tool_calls(run.id) if call.tool == "refund"]
         paid = text.count(len(self.shop.refunds()), "refund")
         state = f'The shop has {paid}, but the ledger says only "{calls[-1].state}".'

@@ -13,9 +13,7 @@ from waypost.records import Usage
 _NOT_PLAIN = re.compile(r"[^\x20-\x7e\n\u4e00-\u9fff]")
 _JOINERS = "\u200c\u200d"
 # Unicode counts these as letters or marks, but they draw nothing.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
-)
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 
 
 def _is_hidden(character: str) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from waypost.cli.common import App, Db, open_runner, with_runner
+from waypost.cli.common import App, Db, open_runner, until_stopped
 
 if TYPE_CHECKING:
     from waypost.runs.runner import AsyncRunner
@@ -64,4 +64,4 @@ def worker(
             await serving.serve(stop)
 
     runner = open_runner(app, db, need_code=True, log_level="info")
-    with_runner(runner, serve)
+    until_stopped(runner, serve)

@@ -29,9 +29,7 @@ class Shop:
         return next(iter(self._run("SELECT * FROM orders WHERE id = ?", order_id)), None)
 
     def pay(self, order_id: str, amount: float, reference: str) -> dict[str, Any]:
-        self._run(
-            "INSERT INTO refunds (order_id, amount, reference) VALUES (?, ?, ?)", order_id, amount, reference
-        )
+        self._run("INSERT INTO refunds (order_id, amount, reference) VALUES (?, ?, ?)", order_id, amount, reference)
         self.after_paying()
         return self.refunds()[-1]
 

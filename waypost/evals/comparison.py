@@ -51,9 +51,7 @@ class Comparison:
 
 def check_tolerance(tolerance: float) -> None:
     if not 0 <= tolerance < 1:
-        raise InvalidInput(
-            f"A tolerance of {tolerance} would allow anything. Give 0 or more, and less than 1."
-        )
+        raise InvalidInput(f"A tolerance of {tolerance} would allow anything. Give 0 or more, and less than 1.")
 
 
 def compare(report: "Report", baseline: "Report", tolerance: float) -> Comparison:
@@ -70,9 +68,7 @@ def compare(report: "Report", baseline: "Report", tolerance: float) -> Compariso
         elif fell or after > before:
             is_edited = trials[0].digest != then[name][0].digest
             changes.append(Change(name, "regressed" if fell else "improved", before, after, is_edited))
-    changes += [
-        Change(name, "not run", _rate(trials), None) for name, trials in then.items() if name not in now
-    ]
+    changes += [Change(name, "not run", _rate(trials), None) for name, trials in then.items() if name not in now]
     old, new = (_means([trial for name in shared for trial in side[name]]) for side in (then, now))
     return Comparison(changes, {name: (old[name], new[name]) for name in old if old[name] or new[name]})
 

@@ -72,9 +72,7 @@ def _upload(client: "Client", report: Report, cases: list[Case], name: str) -> s
     for case, trials in zip(cases, report.by_case.values(), strict=True):
         for trial in trials:
             _send(client, trial, case, ids[case.name], experiment.id)
-    client.update_project(
-        experiment.id, name=experiment.name, metadata=experiment.metadata, end_time=datetime.now(UTC)
-    )
+    client.update_project(experiment.id, name=experiment.name, metadata=experiment.metadata, end_time=datetime.now(UTC))
     return f"{dataset.url}/compare?selectedSessions={experiment.id}"
 
 

@@ -134,9 +134,7 @@ def _yaml_entries(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 def _over(defaults: dict[str, Any], given: Any) -> Any:
     if not isinstance(given, dict):
         return given
-    both = [
-        key for key, value in given.items() if isinstance(value, dict) and isinstance(defaults.get(key), dict)
-    ]
+    both = [key for key, value in given.items() if isinstance(value, dict) and isinstance(defaults.get(key), dict)]
     return defaults | given | {key: defaults[key] | given[key] for key in both}
 
 

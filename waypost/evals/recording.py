@@ -51,9 +51,7 @@ async def case_from_run(
         "context": dict(last.context),
         "tools": tools,
     } | (turns[0] if len(turns) == 1 else {"turns": turns})
-    return Case.read(
-        {key: value for key, value in given.items() if value or key == "input"}, f"Run {last.id}"
-    )
+    return Case.read({key: value for key, value in given.items() if value or key == "input"}, f"Run {last.id}")
 
 
 def _inputs(tx: Tx, run_id: str) -> dict[str, Any]:
@@ -102,9 +100,7 @@ def _script(requests: list[Request]) -> dict[str, Any]:
 
 def _expect(run: Run, calls: list[ToolCall], answer: AnswerCheck, *, is_last: bool) -> dict[str, Any]:
     """A last run that went wrong expects to complete: it is kept as a case so that it gets mended."""
-    is_waiting = run.status == "waiting" and all(
-        each.kind in ("approval", "question") for each in run.pending
-    )
+    is_waiting = run.status == "waiting" and all(each.kind in ("approval", "question") for each in run.pending)
     if not (run.status == "completed" or is_waiting):
         return {"status": "completed"} if is_last else {}
     reads = dict.fromkeys(call.tool for call in calls if call.effect == "read")

@@ -120,9 +120,7 @@ class Report(_Record):
         except OSError as error:
             raise InvalidInput(f"Cannot read {path}: {error.strerror}. Save a report there first.") from None
         except (ValidationError, UnicodeDecodeError):
-            raise InvalidInput(
-                f"{path} is not an eval's report. Make one with `waypost eval --save`."
-            ) from None
+            raise InvalidInput(f"{path} is not an eval's report. Make one with `waypost eval --save`.") from None
 
     def __str__(self) -> str:
         lines = []

@@ -78,9 +78,7 @@ class _Reading:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.error(key, "a key must be text. Put text with braces in quotes")
             if key.value in own:
-                raise self.error(
-                    key, f"{key.value} is given twice. Keep one, with a list if you need several"
-                )
+                raise self.error(key, f"{key.value} is given twice. Keep one, with a list if you need several")
             own[key.value] = self.value(item, depth + 1)
         merged = own.pop("<<", [])
         for base in merged if isinstance(merged, list) else [merged]:
@@ -94,9 +92,7 @@ class _Reading:
     def bare(self, node: yaml.Node) -> Any:
         text, end = node.value, node.end_mark.index
         if lost := re.match(r" +(#[^\s#]+)", self.text[end : end + 200]):
-            raise self.error(
-                node, f"YAML drops {lost[1]} as a comment. Put the text in quotes, or a space after the #"
-            )
+            raise self.error(node, f"YAML drops {lost[1]} as a comment. Put the text in quotes, or a space after the #")
         if text in ("", "~", "null", "Null", "NULL"):
             return None
         if text in ("true", "True", "TRUE", "false", "False", "FALSE") or _NUMBER.fullmatch(text):

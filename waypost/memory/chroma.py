@@ -287,9 +287,7 @@ class _Embedded(_Home):
         import chromadb
 
         if self._client is None:
-            self._client = chromadb.PersistentClient(
-                self._path, chromadb.config.Settings(anonymized_telemetry=False)
-            )
+            self._client = chromadb.PersistentClient(self._path, chromadb.config.Settings(anonymized_telemetry=False))
             self._token = uuid.uuid4().hex
         self._touched.add(name)
         return self._client

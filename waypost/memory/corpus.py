@@ -186,9 +186,7 @@ class Corpus:
         score /= score.max() or 1
         if named:
             score += weights.speaker * np.isin(self._speakers, named) * np.sqrt(score)
-        score += (
-            weights.date * on_date * np.sqrt(score + 0.01) + weights.recency * self._recency * self._dated
-        )
+        score += weights.date * on_date * np.sqrt(score + 0.01) + weights.recency * self._recency * self._dated
 
         similar = (cosine >= min_similarity) & (trust >= 0.5)
         if strict:
@@ -236,9 +234,7 @@ class Corpus:
             for span in set(dates.spans(text[:1000], range(first, last + 1)[-50:], today)):
                 early, late = span.first.toordinal() - self._days, self._days - span.last.toordinal()
                 # A day early too, since the asker's time zone is not known.
-                closeness = np.where(
-                    early > 0, 0.5 * (early == 1), np.clip(1 - late / (2 * TELLING_DAYS), 0, 1)
-                )
+                closeness = np.where(early > 0, 0.5 * (early == 1), np.clip(1 - late / (2 * TELLING_DAYS), 0, 1))
                 near = np.maximum(near, closeness)
         return near
 

@@ -29,9 +29,7 @@ themselves then there these they this those through to too until up us very was 
 where which while who whom whose why will with would wouldn you your yours yourself
 """
 _STOP = frozenset(_STOP_WORDS.split())
-_STOP_CHARACTERS = frozenset(
-    "的了着是在我你您他她它们吗呢吧啊呀么什哪谁怎这那个些和与也都就还很有请一不对把被给叫只"
-)
+_STOP_CHARACTERS = frozenset("的了着是在我你您他她它们吗呢吧啊呀么什哪谁怎这那个些和与也都就还很有请一不对把被给叫只")
 
 # Stemming cannot join these forms, and people ask in one about what they told in another.
 _IRREGULAR_FORMS = """
@@ -44,9 +42,7 @@ sleep:slept speak:spoke,spoken spend:spent swim:swam take:took,taken teach:taugh
 throw:threw tooth:teeth wear:wore,worn win:won woman:women write:wrote,written
 """
 _BASE_FORM = {
-    form: entry.partition(":")[0]
-    for entry in _IRREGULAR_FORMS.split()
-    for form in entry.partition(":")[2].split(",")
+    form: entry.partition(":")[0] for entry in _IRREGULAR_FORMS.split() for form in entry.partition(":")[2].split(",")
 }
 _stemmer = SnowballStemmer("english")
 
@@ -56,18 +52,14 @@ like want need know get make go take give tell say ask think help use let see lo
 one time today now user assistant thanks hello hi hey yes ok okay really much many
 """
 _LIGHT = frozenset(map(_stemmer.stem_word, _LIGHT_WORDS.split()))
-_LIGHT_CHINESE = re.compile(
-    "你好|您好|谢谢|用户|知道|可以|告诉|觉得|需要|现在|今天|最近|一下|为什么|帮我|我想|我要"
-)
+_LIGHT_CHINESE = re.compile("你好|您好|谢谢|用户|知道|可以|告诉|觉得|需要|现在|今天|最近|一下|为什么|帮我|我想|我要")
 
 
 def fold(text: str) -> str:
     """The text without differences of case, width or accents."""
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize(
-        "NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
-    ).lower()
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))).lower()
 
 
 def terms(text: str) -> list[str]:

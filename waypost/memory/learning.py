@@ -57,9 +57,7 @@ _ASKS_TO_FORGET = re.compile(
     r"|(?<![别別要])忘|[删刪]|清[除空]|[别別要用]再?[记記]|잊|забуд"
 )
 _EVERYTHING = re.compile(r"\b(?:everything|all|todo|tout|alles|tudo)\b|所有|全部|一切|全て|모든|все")
-_OF_ME = re.compile(
-    r"\b(?:about me|of me|on me|you know|you remember|memor|told you)|关于我|關於我|我的|记忆|記憶"
-)
+_OF_ME = re.compile(r"\b(?:about me|of me|on me|you know|you remember|memor|told you)|关于我|關於我|我的|记忆|記憶")
 _SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
@@ -114,9 +112,7 @@ async def learn(memory: Memory, lesson: Lesson, ask: Callable[[Prompt], Awaitabl
 
     # The answer may carry a tool's injected words, so nothing is erased on the model's say alone.
     requests = [text for text in map(fold, said) if _ASKS_TO_FORGET.search(text)]
-    everything = learned.forget_everything and any(
-        _EVERYTHING.search(r) and _OF_ME.search(r) for r in requests
-    )
+    everything = learned.forget_everything and any(_EVERYTHING.search(r) and _OF_ME.search(r) for r in requests)
     unwanted = [known[number].id for number in learned.forget if number in known] if requests else []
     drafts = [*_facts(lesson, said, known, learned.facts[:MAX_FACTS]), *_tool_facts(lesson)]
     # A summary of "forget my address" would hold the address.
@@ -148,9 +144,7 @@ def _unlearn(tx: Tx, user: str, ids: Sequence[str]) -> list[MemoryItem]:
     """Remove these memories, and the summaries of the runs that they came from, which may repeat them."""
     gone = memories.remove(tx, user, ids)
     runs = {item.source for item in gone if item.source.startswith("run:")}
-    summaries = [
-        item.id for item in memories.items(tx, user) if item.kind == "episode" and item.source in runs
-    ]
+    summaries = [item.id for item in memories.items(tx, user) if item.kind == "episode" and item.source in runs]
     return gone + memories.remove(tx, user, summaries)
 
 
@@ -180,9 +174,7 @@ def _prompt(lesson: Lesson, said: list[str], known: dict[int, MemoryItem]) -> Pr
         "said": [_ends(words, share) for words in said[-SAID_CHARACTERS // share :]],
         "answer": shorten(inputs.clean(lesson.answer), ANSWER_CHARACTERS),
     }
-    return Prompt(
-        [SystemMessage(_INSTRUCTIONS), HumanMessage(dumps(data))], purpose="extract", output=Learned
-    )
+    return Prompt([SystemMessage(_INSTRUCTIONS), HumanMessage(dumps(data))], purpose="extract", output=Learned)
 
 
 def _ends(text: str, length: int) -> str:
@@ -190,9 +182,7 @@ def _ends(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
 
 
-def _facts(
-    lesson: Lesson, said: list[str], known: dict[int, MemoryItem], facts: list[Fact]
-) -> Iterator[Draft]:
+def _facts(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], facts: list[Fact]) -> Iterator[Draft]:
     own = set(terms("\n".join(said)))
     borrowed = set(terms(lesson.answer[:ANSWER_CHARACTERS])) - own
     for fact in facts:
@@ -257,6 +247,4 @@ def _tool_facts(lesson: Lesson) -> Iterator[Draft]:
 
 def _draft(lesson: Lesson, text: str, **fields: Any) -> Draft:
     fields = {"source": f"run:{lesson.run_id}", **fields}
-    return inputs.draft(
-        shorten(text.strip(), FACT_CHARACTERS), thread=lesson.thread, at=lesson.started_at, **fields
-    )
+    return inputs.draft(shorten(text.strip(), FACT_CHARACTERS), thread=lesson.thread, at=lesson.started_at, **fields)

@@ -91,9 +91,7 @@ class MemoryStore(BaseStore):
             return
         value = plain(op.value)
         if not isinstance(value, dict) or len(dumps(value).encode()) > MAX_VALUE_BYTES:
-            raise InvalidInput(
-                f"The value for {key!r} must be a dict of up to 1 MB as JSON. Store less in it."
-            )
+            raise InvalidInput(f"The value for {key!r} must be a dict of up to 1 MB as JSON. Store less in it.")
         text = inputs.clean("\n".join(_indexed(value, op.index, namespace))[: inputs.MAX_TEXT]).strip()
         draft = replace(
             inputs.draft("-", key=key, source="store"),
@@ -177,9 +175,7 @@ def _matches(value: Any, wanted: Any) -> bool:
     if not isinstance(wanted, Mapping):
         return bool(value == wanted)
     if not any(key.startswith("$") for key in wanted):
-        return isinstance(value, dict) and all(
-            _matches(value.get(key), inner) for key, inner in wanted.items()
-        )
+        return isinstance(value, dict) and all(_matches(value.get(key), inner) for key, inner in wanted.items())
     if unknown := wanted.keys() - _OPERATORS.keys():
         raise InvalidInput(f"A filter has no operator {min(unknown)}. Choose from {', '.join(_OPERATORS)}.")
     try:
@@ -191,6 +187,4 @@ def _matches(value: Any, wanted: Any) -> bool:
 def _fits(namespace: tuple[str, ...], condition: MatchCondition) -> bool:
     size = len(condition.path)
     part = namespace[:size] if condition.match_type == "prefix" else namespace[len(namespace) - size :]
-    return len(namespace) >= size and all(
-        want in ("*", have) for want, have in zip(condition.path, part, strict=True)
-    )
+    return len(namespace) >= size and all(want in ("*", have) for want, have in zip(condition.path, part, strict=True))

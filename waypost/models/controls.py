@@ -69,9 +69,7 @@ class Controls(ABC):
         return _FREE if rate is None and concurrency is None else self._slot(key, rate, concurrency, wait)
 
     @asynccontextmanager
-    async def _slot(
-        self, key: str, rate: str | None, concurrency: int | None, wait: float
-    ) -> AsyncIterator[None]:
+    async def _slot(self, key: str, rate: str | None, concurrency: int | None, wait: float) -> AsyncIterator[None]:
         deadline = time.monotonic() + wait
         async with AsyncExitStack() as stack:
             if concurrency is not None:
@@ -157,9 +155,7 @@ class Controls(ABC):
         """Hold one of `places`, waiting as long as it takes. Cancelling the wait must take none."""
 
     @abstractmethod
-    async def _update_breaker(
-        self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]
-    ) -> tuple[Breaker, T]:
+    async def _update_breaker(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> tuple[Breaker, T]:
         """Apply `step` to a breaker's state atomically, and return what it did. It may be called again."""
 
     @abstractmethod
@@ -221,9 +217,7 @@ class LocalControls(Controls):
             if not held.wanted:
                 del self._places[key, places]
 
-    async def _update_breaker(
-        self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]
-    ) -> tuple[Breaker, T]:
+    async def _update_breaker(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> tuple[Breaker, T]:
         outcome = step(self._breakers.get(key) or Breaker())
         self._breakers[key] = outcome[0]
         return outcome

@@ -64,9 +64,7 @@ class Gateway:
         allowed = settings.users.get(user or "", settings.per_user)
         chain = lineup.chain
         try:
-            async with self.controls.slot(
-                f"user:{user or ''}", allowed.rate, allowed.concurrency, settings.max_wait
-            ):
+            async with self.controls.slot(f"user:{user or ''}", allowed.rate, allowed.concurrency, settings.max_wait):
                 if purpose in LIGHT_PURPOSES and lineup.light:
                     tries.caller.emit("route", model=lineup.light.name, purpose=purpose, reason="light work")
                     chain = tuple(dict.fromkeys((lineup.light, *chain)))

@@ -63,6 +63,4 @@ def _alone(model: Model, outer: Models) -> Models:
             return replace(shared, main=model)
     elif not isinstance(model, str) and not isinstance(outer.main, str):
         return replace(shared, main=model)
-    return replace(
-        shared, main=model, base_url=None, api_key=None, options={}, mode="tools", context_window=None
-    )
+    return replace(shared, main=model, base_url=None, api_key=None, options={}, mode="tools", context_window=None)

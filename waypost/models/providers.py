@@ -80,9 +80,7 @@ def create(provider: str, model: str, spec: Models) -> BaseChatModel:
     elif key:
         options["api_key"] = key
     try:
-        made: BaseChatModel = init_chat_model(
-            model, model_provider=provider, **(options | dict(spec.options))
-        )
+        made: BaseChatModel = init_chat_model(model, model_provider=provider, **(options | dict(spec.options)))
     except ImportError as error:
         raise InvalidInput(f"Model {provider}:{model} cannot be loaded. {error}") from None
     except Exception as error:
@@ -112,9 +110,7 @@ def _key(provider: str, model: str, spec: Models) -> str | None:
         return None
     if not spec.base_url and any(map(os.environ.get, known.urls)):
         return NO_KEY
-    raise InvalidInput(
-        f"Model {provider}:{model} needs a key. Set {known.keys[0]}, or give Models(api_key=)."
-    )
+    raise InvalidInput(f"Model {provider}:{model} needs a key. Set {known.keys[0]}, or give Models(api_key=).")
 
 
 def family_of(model: BaseChatModel) -> str:

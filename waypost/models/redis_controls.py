@@ -122,9 +122,7 @@ class RedisControls(Controls):
                     renewal.cancel()
                 await asyncio.shield(link.spawn(leave()))
 
-    async def _update_breaker(
-        self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]
-    ) -> tuple[Breaker, T]:
+    async def _update_breaker(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> tuple[Breaker, T]:
         link, name = self._link, self._link.key("breaker", key)
         try:
             while True:

@@ -82,9 +82,7 @@ def shape(prompt: Prompt, client: Client, route: str, acting: bool, notes: Seque
     if route == "tool":
         return Call(instructed(messages, f"Give your reply by calling {output.name}."), output.tools)
     # A server that enforces a schema by grammar never shows it to the model, so the prompt has it too.
-    return Call(
-        instructed(messages, output.request), schema=output.schema if route == "json_schema" else None
-    )
+    return Call(instructed(messages, output.request), schema=output.schema if route == "json_schema" else None)
 
 
 def parse_output(message: AIMessage, model: type[BaseModel]) -> BaseModel:

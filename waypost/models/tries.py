@@ -25,7 +25,7 @@ LIGHT_PURPOSES = ("summary", "extract", "route")
 _SPOKEN_PURPOSES = ("turn", "call")
 _CORRECTIONS = 2
 _MAX_BACKOFF = 20.0
-_SHORTER = "Your reply was cut off at the length limit, and nobody saw it. Give a complete, shorter one."
+_SHORTER = "What you wrote ran past the length limit, and nobody saw it. Give a complete, shorter one."
 
 
 class Tries:

@@ -32,14 +32,8 @@ async def audit(runner: Reader, run_id: str) -> list[dict[str, Any]]:
         if request := requests.get(act.get("request", "")):
             edited = act.get("outcome") == "approved" and request.value is not None
             act |= {"tool": request.tool, "call": request.key if request.about == "call" else None}
-            act |= (
-                {"args": request.value, "detail": "The arguments were edited."}
-                if edited
-                else {"args": request.args}
-            )
-        rows.append(
-            dict.fromkeys(COLUMNS) | about | {"at": event.at.isoformat(), "worker": event.worker} | act
-        )
+            act |= {"args": request.value, "detail": "The arguments were edited."} if edited else {"args": request.args}
+        rows.append(dict.fromkeys(COLUMNS) | about | {"at": event.at.isoformat(), "worker": event.worker} | act)
     return rows
 
 
@@ -61,9 +55,7 @@ def _cell(value: Any) -> str:
 def _acts(run: Run, events: list[Event]) -> Iterator[tuple[Event, dict[str, Any]]]:
     # Whatever their role, messages before the first model call came with the input, unless this is a fork.
     opening = takewhile(lambda event: event.type != "model", events)
-    said = [
-        e.data["text"] for e in opening if e.type == "message" and e.data["role"] == "human" and not e.worker
-    ]
+    said = [e.data["text"] for e in opening if e.type == "message" and e.data["role"] == "human" and not e.worker]
     models: dict[str | None, str] = {}
     for event in events:
         data = event.data

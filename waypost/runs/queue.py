@@ -96,9 +96,7 @@ class RedisQueue:
 
 async def _add(docket: "Docket", runs: Sequence[Row]) -> None:
     # A job with the key of one that is running is dropped, so a quick approval needs a key of its own.
-    jobs = [
-        docket.call("drive", key=f"{run['id']}:{run['events']}")(run["id"], run["events"]) for run in runs
-    ]
+    jobs = [docket.call("drive", key=f"{run['id']}:{run['events']}")(run["id"], run["events"]) for run in runs]
     for job in await docket.add_many(jobs):
         if job.schedule_exception:
             raise job.schedule_exception

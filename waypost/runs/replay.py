@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langsmith import tracing_context
 
 from waypost.attempts.attempt import Attempt
 from waypost.attempts.halts import Failed, Parked
@@ -115,6 +116,7 @@ async def replay(services: Services, registry: Registry, run_id: str, allow_node
     row, definition, record, tables, output = await services.store.db.read(look)
     refuse_own_nodes(definition, "a replay", allow_nodes)
     async with AsyncExitStack() as stack:
+        stack.enter_context(tracing_context(enabled=False))  # Nothing would mask a replay's trace.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="waypost-replay-"))
         db = await asyncio.to_thread(open_database, str(Path(folder, "replay.db")))
         stack.callback(db.close)

@@ -20,9 +20,7 @@ if TYPE_CHECKING:
     from waypost.storage.redis import RedisLink
 
 
-def open_services(
-    settings: Settings, deps: Any, embeddings: Any, reranker: Any
-) -> "tuple[Services, Queue | None]":
+def open_services(settings: Settings, deps: Any, embeddings: Any, reranker: Any) -> "tuple[Services, Queue | None]":
     db = open_database(settings.db, lease=settings.lease, connections=settings.worker.connections)
     try:
         store = RunStore(db)

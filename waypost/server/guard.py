@@ -37,9 +37,7 @@ def is_console(request: Request) -> bool:
 
 
 class Guard:
-    def __init__(
-        self, app: ASGIApp, service: Service, refuse: Callable[[Request, Exception], Response]
-    ) -> None:
+    def __init__(self, app: ASGIApp, service: Service, refuse: Callable[[Request, Exception], Response]) -> None:
         self._app = app
         self._service = service
         self._refuse = refuse
@@ -93,8 +91,7 @@ class Guard:
             token = await credentials.by_secret(secret) if secret else None
         if token is None:
             raise Unauthorized(
-                "This needs a valid token, as `x-api-key` or `Authorization: Bearer`. "
-                "`waypost token create` makes one."
+                "This needs a valid token, as `x-api-key` or `Authorization: Bearer`. `waypost token create` makes one."
             )
         return Caller(token, self._service.settings.user_interrupts)
 
@@ -102,9 +99,7 @@ class Guard:
         settings = self._service.settings
         rate = settings.admin_rate if caller.is_admin else settings.rate
         try:
-            async with self._service.runner.services.controls.slot(
-                f"http:{digest(caller.name)}", rate, wait=0
-            ):
+            async with self._service.runner.services.controls.slot(f"http:{digest(caller.name)}", rate, wait=0):
                 pass
         except Throttled as error:
             raise Throttled(f"You are over the limit of {rate}. Slow down.", error.retry_after) from None

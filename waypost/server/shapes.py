@@ -33,9 +33,7 @@ class NewRun(Body):
 
 
 class Approval(Body):
-    args: Annotated[dict[str, Any] | None, Field(description="In place of all the proposed arguments.")] = (
-        None
-    )
+    args: Annotated[dict[str, Any] | None, Field(description="In place of all the proposed arguments.")] = None
 
 
 class Rejection(Body):
@@ -155,6 +153,4 @@ def shown(value: Any) -> Any:
 
 
 def run_view(run: Run, error: str | None) -> RunView:
-    return RunView.of(
-        run, error=error, messages=[shown(each) for each in run.messages], output=shown(run.output)
-    )
+    return RunView.of(run, error=error, messages=[shown(each) for each in run.messages], output=shown(run.output))

@@ -19,9 +19,7 @@ def frame(name: str, data: Any, id: str | None = None) -> ServerSentEvent:
     return ServerSentEvent(dumps(data), event=name, id=id)
 
 
-def respond(
-    frames: AsyncIterator[ServerSentEvent], headers: dict[str, str] | None = None
-) -> EventSourceResponse:
+def respond(frames: AsyncIterator[ServerSentEvent], headers: dict[str, str] | None = None) -> EventSourceResponse:
     """The response ends its stream by itself when the server is told to stop."""
     return EventSourceResponse(frames, headers=headers, send_timeout=SEND_SECONDS)
 
@@ -42,9 +40,7 @@ async def of_run(
     try:
         async with following(runner, run_id, after, tokens) as events:
             async for event in events:
-                yield frame(
-                    "message" if unnamed else event.type, plain(event), str(event.seq) if event.seq else None
-                )
+                yield frame("message" if unnamed else event.type, plain(event), str(event.seq) if event.seq else None)
         if not runner.is_closed:
             yield frame("end", {"run_id": run_id, "status": (await runner.get(run_id)).status})
     except NotFound:

@@ -63,8 +63,7 @@ def _news(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
     """The stop as it was at event `seq`, so that every try sends the same body."""
     run = find_run(tx, run_id)
     events = tx.all(
-        "SELECT type, at, data FROM events WHERE run_id = :id AND seq <= :seq AND type IN :types "
-        "ORDER BY seq",
+        "SELECT type, at, data FROM events WHERE run_id = :id AND seq <= :seq AND type IN :types ORDER BY seq",
         id=run_id,
         seq=seq,
         types=("request", "decision", "waiting", *ENDED),

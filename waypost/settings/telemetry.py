@@ -6,9 +6,7 @@ from pydantic import BeforeValidator, SecretStr
 
 from waypost.settings.section import Section
 
-_Level = Annotated[
-    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())
-]
+_Level = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda name: str(name).lower())]
 
 
 class TelemetrySettings(Section):

@@ -48,9 +48,7 @@ def some_requests(tx: Tx, user: str | None, ids: list[str]) -> list[Request]:
 
 
 def titles(tx: Tx, run_ids: list[str]) -> dict[str, str]:
-    return {
-        row["id"]: row["title"] for row in tx.all("SELECT id, title FROM runs WHERE id IN :ids", ids=run_ids)
-    }
+    return {row["id"]: row["title"] for row in tx.all("SELECT id, title FROM runs WHERE id IN :ids", ids=run_ids)}
 
 
 def has_asked(tx: Tx, run_id: str) -> bool:

@@ -298,9 +298,7 @@ class _Shelf:
             # A graph may write one key at every step, and LangGraph's store keeps no history.
             self._tx.run(f"DELETE FROM memories {which}", user=self._user, id=old.id)
             return
-        self._tx.run(
-            f"UPDATE memories SET replaced_by = :new {which}", new=new.id, user=self._user, id=old.id
-        )
+        self._tx.run(f"UPDATE memories SET replaced_by = :new {which}", new=new.id, user=self._user, id=old.id)
         _settle(self._tx, self._user, [old.id])
 
 
@@ -326,9 +324,7 @@ def _owner(user: str) -> str:
 
 
 def _mark(tx: Tx, user: str, name: str) -> float | None:
-    row = tx.one(
-        "SELECT value FROM memory_marks WHERE owner = :owner AND name = :name", owner=_owner(user), name=name
-    )
+    row = tx.one("SELECT value FROM memory_marks WHERE owner = :owner AND name = :name", owner=_owner(user), name=name)
     return None if row is None else float(row["value"])
 
 

@@ -282,9 +282,7 @@ class Postgres(Database):
         try:
             connection = pool.pop()
         except IndexError:
-            connection = psycopg.connect(
-                autocommit=True, row_factory=dict_row, context=ADAPTERS, **self._params
-            )
+            connection = psycopg.connect(autocommit=True, row_factory=dict_row, context=ADAPTERS, **self._params)
         try:
             yield connection
         except BaseException as error:

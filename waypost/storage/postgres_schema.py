@@ -37,10 +37,7 @@ def check_server(tx: Tx, name: str) -> str:
 
 
 def tables(tx: Tx) -> set[str]:
-    return {
-        row["tablename"]
-        for row in tx.all("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
-    }
+    return {row["tablename"] for row in tx.all("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")}
 
 
 def is_stale(tx: Tx, name: str) -> bool:

@@ -16,9 +16,7 @@ from waypost.storage.database import Row
 Cursor = psycopg.RawCursor[dict[str, Any]]
 
 ROWS_AT_ONCE = 64
-_PART = re.compile(
-    r"'[^']*'|(?P<test>\b(?:NOT )?IN )?(?<!:):(?P<name>[A-Za-z_]\w*)(?P<null>(?= IS (?:NOT )?NULL))?"
-)
+_PART = re.compile(r"'[^']*'|(?P<test>\b(?:NOT )?IN )?(?<!:):(?P<name>[A-Za-z_]\w*)(?P<null>(?= IS (?:NOT )?NULL))?")
 # DO UPDATE is left out: one statement may not update a row twice.
 _INSERT = re.compile(r"(INSERT INTO .+ VALUES )(\([^()]+\))((?: ON CONFLICT(?: \([^()]+\))? DO NOTHING)?)")
 

@@ -22,9 +22,7 @@ _SHAPED = re.compile(
     r"(?:[\w\s+/=:,]|-(?!-))*+(?:-----END [A-Z ]{0,40}-----)?",
     re.ASCII,
 )
-_IN_URL = re.compile(
-    r"://[^\s:/@]{0,256}+:(?!\d{1,5}[/?\"',])([^\s/\"]{1,512})@|://([\w-]{20,256}+)@", re.ASCII
-)
+_IN_URL = re.compile(r"://[^\s:/@]{0,256}+:(?!\d{1,5}[/?\"',])([^\s/\"]{1,512})@|://([\w-]{20,256}+)@", re.ASCII)
 _PASSWORD = r"password|passwd|passphrase|(?<![a-z])pwd|密码|密碼|口令"
 _KEY = r"(?:api|access|secret|private|subscription)[ _-]?key|secret|(?:access|auth|api|refresh)_?token|密钥"
 _NAMED = re.compile(

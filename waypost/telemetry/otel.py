@@ -50,9 +50,7 @@ class Spans:
     def __init__(self) -> None:
         provider = trace.get_tracer_provider()
         if isinstance(provider, trace.ProxyTracerProvider):  # The host has none of its own.
-            provider = _own_provider(
-                tuple(each for each in os.environ.items() if each[0].startswith("OTEL_"))
-            )
+            provider = _own_provider(tuple(each for each in os.environ.items() if each[0].startswith("OTEL_")))
         self._tracer = provider.get_tracer("waypost")
         self._open: dict[str, trace.Span] = {}
 
@@ -97,9 +95,7 @@ class Spans:
             "waypost.version": run["version"],
         }
         name = mask(f"invoke_agent {run['workflow']}")
-        self._open[event.run_id] = self._tracer.start_span(
-            name, attributes=_attributes(details), start_time=at
-        )
+        self._open[event.run_id] = self._tracer.start_span(name, attributes=_attributes(details), start_time=at)
 
     def _call(self, event: Event, operation: str, name: str, details: dict[str, Any]) -> None:
         attempt, end = self._open.get(event.run_id), _nanoseconds(event)

@@ -62,9 +62,7 @@ class Outbox(Generic[T]):
             thread.join(seconds)
             if thread.is_alive():
                 self._gave_up_at = time.monotonic()
-                logger.warning(
-                    "%s were not all sent in time. If the process ends now, they are lost.", self._what
-                )
+                logger.warning("%s were not all sent in time. If the process ends now, they are lost.", self._what)
 
     def _work(self) -> None:
         # A span that starts and ends within this time is sent once, not twice.

@@ -143,9 +143,7 @@ def trace_attempt(settings: TelemetrySettings, info: AttemptInfo) -> Iterator[Tr
         trace = Trace(_Tracer(client=client, project_name=project), metadata)
     with ExitStack() as undo:
         # The caller's own tracer, which does not mask, would be inherited through any of these.
-        undo.enter_context(
-            tracing_context(enabled=trace.enabled, client=client, project_name=project, parent=False)
-        )
+        undo.enter_context(tracing_context(enabled=trace.enabled, client=client, project_name=project, parent=False))
         undo.callback(tracing_v2_callback_var.reset, tracing_v2_callback_var.set(None))
         undo.callback(var_child_runnable_config.reset, var_child_runnable_config.set(None))
         undo.callback(_current.reset, _current.set(trace))
@@ -221,9 +219,7 @@ def trace_url(settings: TelemetrySettings, link: Mapping[str, Any]) -> str | Non
     return found[0] if found else None
 
 
-def send_feedback(
-    settings: TelemetrySettings, link: Mapping[str, Any], score: float, comment: str | None
-) -> None:
+def send_feedback(settings: TelemetrySettings, link: Mapping[str, Any], score: float, comment: str | None) -> None:
     """Attach a score to a trace, in the background. Nothing happens unless tracing is on."""
     if client := mask_by_default():
         _feedback.put((client, dict(link), score, comment))

@@ -87,9 +87,7 @@ class MCP(ToolSource):
 
     def __init__(self, name: str | None = None, /, **options: Unpack[Options]) -> None:
         if unknown := sorted(options.keys() - Options.__annotations__.keys()):
-            raise InvalidInput(
-                f"MCP() has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}."
-            )
+            raise InvalidInput(f"MCP() has no option {unknown[0]}. It takes: {', '.join(Options.__annotations__)}.")
         if name is not None and not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise InvalidInput(
                 "MCP's first argument is the name of a server in the settings. "
@@ -99,9 +97,7 @@ class MCP(ToolSource):
             raise InvalidInput(_INSTALL)
         self.name = name
         given: dict[str, Any] = {key: _unpathed(value) for key, value in options.items() if value is not None}
-        self._functions = {
-            key: given.pop(key) for key in ("env", "headers", "approval") if callable(given.get(key))
-        }
+        self._functions = {key: given.pop(key) for key in ("env", "headers", "approval") if callable(given.get(key))}
         self._given = given
         if "approval" in self._functions:
             _check_predicate(self._functions["approval"])
@@ -151,9 +147,7 @@ class MCP(ToolSource):
 
         def variable(found: re.Match[str]) -> str:
             if not (value := os.environ.get(found[1])):
-                raise InvalidInput(
-                    f"[mcp.{self.name}] uses the variable {found[1]}, which is not set. Set it."
-                )
+                raise InvalidInput(f"[mcp.{self.name}] uses the variable {found[1]}, which is not set. Set it.")
             return value
 
         fill = partial(_VARIABLE.sub, variable)
@@ -220,8 +214,7 @@ def _check_names(server: "Server", listed: "Mapping[str, types.Tool]") -> None:
         names = getattr(server.settings, option)
         if isinstance(names, tuple) and (missing := [name for name in names if name not in listed]):
             raise InvalidInput(
-                f"{option} names {missing[0]!r}, but {server} has no such tool. "
-                f"Choose from: {', '.join(listed)}."
+                f"{option} names {missing[0]!r}, but {server} has no such tool. Choose from: {', '.join(listed)}."
             )
 
 

@@ -81,13 +81,9 @@ class Server:
             raise InvalidInput(f"The url of {self} is not an address. Begin it with http:// or https://.")
         for key, value in self.headers.items():
             if not ((key + value).isascii() and (key + value).isprintable()):
-                raise InvalidInput(
-                    f"The header {key!r} for {self} is not one line of ASCII. Encode its value."
-                )
+                raise InvalidInput(f"The header {key!r} for {self} is not one line of ASCII. Encode its value.")
         named = [*self.env.items(), *self.headers.items(), *parse_qsl(address.query)]
-        words = [
-            word for key, value in named if _SECRET_NAME.search(key) for word in (value, value.split(" ")[-1])
-        ]
+        words = [word for key, value in named if _SECRET_NAME.search(key) for word in (value, value.split(" ")[-1])]
         # A short or plain word would be hidden wherever it is written.
         secrets = (w for w in (*words, address.password or "") if len(w) >= (16 if w.isalpha() else 8))
         self._secrets = sorted(secrets, key=len, reverse=True)
@@ -169,11 +165,7 @@ class Connection:
         except Exception as error:
             if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
                 raise RuntimeError(f"{self.server} answered: {self._safe(error.message)}") from None
-            fate = (
-                "It may still be working on the call."
-                if self.server.url
-                else "What it had in memory is lost."
-            )
+            fate = "It may still be working on the call." if self.server.url else "What it had in memory is lost."
             raise ConnectionError(
                 f"{self.server} broke off during the call ({self._safe(describe(error))}). {fate}"
             ) from None
@@ -192,9 +184,7 @@ class Connection:
             self._wake.set()
 
     def _safe(self, text: str) -> str:
-        return mask_secrets(
-            self.server.hide(text.replace(self.server.url, "its url") if self.server.url else text)
-        )
+        return mask_secrets(self.server.hide(text.replace(self.server.url, "its url") if self.server.url else text))
 
     def _explain(self, error: BaseException) -> str:
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else describe(error)

@@ -52,9 +52,7 @@ def read_json(name: str, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidInput(
-            f"{name} is not valid JSON ({error}). Text needs straight double quotes."
-        ) from None
+        raise InvalidInput(f"{name} is not valid JSON ({error}). Text needs straight double quotes.") from None
 
 
 def _number(name: str, typed: str) -> int | float:

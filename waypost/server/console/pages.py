@@ -84,9 +84,7 @@ async def sign_out(request: Request, service: Served, form: Form) -> Response:
 # The inbox
 
 
-async def _with_seen(
-    service: Service, caller: Caller, found: list[Asked], seen: list[str] | None
-) -> list[Asked]:
+async def _with_seen(service: Service, caller: Caller, found: list[Asked], seen: list[str] | None) -> list[Asked]:
     rest = list(set(seen or ()) - {each.id for each in found})
     return found + (await service.requests(caller, rest, "inbox") if rest else [])
 
@@ -96,21 +94,15 @@ async def _titles(service: Service, found: list[Asked]) -> dict[str, str]:
 
 
 @router.get("/console")
-async def inbox(
-    request: Request, service: Served, caller: Who, after: str = "", seen: Seen = None
-) -> Response:
+async def inbox(request: Request, service: Served, caller: Who, after: str = "", seen: Seen = None) -> Response:
     found = await service.inbox(caller, None, after, PAGE + 1)
     cards = await _with_seen(service, caller, found[:PAGE], seen)
     later = found[PAGE - 1].id if len(found) > PAGE else None
     return await page(request, "inbox.html", cards=cards, titles=await _titles(service, cards), later=later)
 
 
-async def _request_page(
-    request: Request, service: Service, asked: Asked, status: int, **more: Any
-) -> Response:
-    return await page(
-        request, "request.html", status, asked=asked, titles=await _titles(service, [asked]), **more
-    )
+async def _request_page(request: Request, service: Service, asked: Asked, status: int, **more: Any) -> Response:
+    return await page(request, "request.html", status, asked=asked, titles=await _titles(service, [asked]), **more)
 
 
 @router.get("/console/requests/{request_id}")
@@ -148,9 +140,7 @@ def _arguments(asked: Asked, action: str, form: dict[str, str]) -> dict[str, Any
         case "reject":
             return {"reason": _typed(form, "reason") or None}
         case "answer":
-            return {
-                "value": _typed(form, "guidance") if asked.kind == "stuck" else forms.value_of(asked, form)
-            }
+            return {"value": _typed(form, "guidance") if asked.kind == "stuck" else forms.value_of(asked, form)}
         case "resolve":
             outcome = form.get("outcome", "")
             return {
@@ -216,8 +206,7 @@ async def one_run(run_id: str, request: Request, service: Served, caller: Who, s
     return await page(
         request,
         "run.html",
-        graph=definition
-        and Markup(graph_svg(definition.diagram(), None if values["is_over"] else run.phase)),
+        graph=definition and Markup(graph_svg(definition.diagram(), None if values["is_over"] else run.phase)),
         lines=timeline.lines(events),
         steps=timeline.steps(events),
         readers=await service.read(lambda tx: reads.listed(tx, run.id, None, 10)) if caller.is_admin else [],
@@ -246,9 +235,7 @@ async def stream(
 
 
 @router.post("/console/runs/{run_id}/{verb}")
-async def control(
-    run_id: str, verb: Control, request: Request, service: Served, caller: Who, form: Form
-) -> Response:
+async def control(run_id: str, verb: Control, request: Request, service: Served, caller: Who, form: Form) -> Response:
     return go_to(request, f"/runs/{(await service.control(caller, run_id, verb)).id}")
 
 
@@ -278,9 +265,7 @@ async def start(request: Request, service: Served, caller: Who, form: Form) -> R
         run = await service.start(
             caller,
             form.get("workflow", ""),
-            forms.read_json("The input", form.get("text", ""))
-            if form.get("is_json")
-            else _typed(form, "text"),
+            forms.read_json("The input", form.get("text", "")) if form.get("is_json") else _typed(form, "text"),
             user=_typed(form, "user") or None,
             context=context,
             key=form.get("key"),
@@ -347,18 +332,14 @@ async def say(run_id: str, request: Request, service: Served, caller: Who, form:
 
 
 @router.get("/console/memories")
-async def memories(
-    request: Request, service: Served, caller: Who, user: str = "", query: str = ""
-) -> Response:
+async def memories(request: Request, service: Served, caller: Who, user: str = "", query: str = "") -> Response:
     user, query = user.strip() or caller.name, query.strip()
     items = await service.memories(caller, user, query, 20 if query else MAX_MEMORIES)
     return await page(request, "memories.html", items=items, user=user, query=query, most=MAX_MEMORIES)
 
 
 @router.post("/console/memories/{memory_id}/delete")
-async def delete_memory(
-    memory_id: str, request: Request, service: Served, caller: Who, form: Form
-) -> Response:
+async def delete_memory(memory_id: str, request: Request, service: Served, caller: Who, form: Form) -> Response:
     user = caller.acting_for(form.get("user") or None)
     await service.runner.memory.delete(user, memory_id)
     return go_to(request, "/memories", user="" if user == caller.name else user)

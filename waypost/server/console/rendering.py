@@ -83,17 +83,13 @@ async def form_from_here(request: Request) -> dict[str, str]:
     )
     if not is_ours:
         raise Forbidden("This form was sent from another site, so nothing was done.")
-    async with request.form(
-        max_files=0, max_part_size=request.app.state.service.settings.max_body_bytes
-    ) as form:
+    async with request.form(max_files=0, max_part_size=request.app.state.service.settings.max_body_bytes) as form:
         return {name: value for name, value in form.items() if isinstance(value, str)}
 
 
 async def _signed_form(request: Request) -> dict[str, str]:
     form = await form_from_here(request)
-    if not hmac.compare_digest(
-        storable(form.get("form_key", "")).encode(), form_key(request.cookies[COOKIE]).encode()
-    ):
+    if not hmac.compare_digest(storable(form.get("form_key", "")).encode(), form_key(request.cookies[COOKIE]).encode()):
         raise Forbidden("This form is not from your session, so nothing was done. Load the page again.")
     return form
 

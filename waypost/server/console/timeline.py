@@ -81,9 +81,7 @@ def _line(event: Event) -> Line | None:
             return Line("Failed", detail=data["error"], tone=tone)
         case kind if kind in _QUIET:
             return None
-    rest = {
-        key: value for key, value in data.items() if value is not None and key not in ("tool", "key", "args")
-    }
+    rest = {key: value for key, value in data.items() if value is not None and key not in ("tool", "key", "args")}
     detail = "\n".join(f"{key}: {value}" for key, value in rest.items()) or None
     return Line(event.type.replace("_", " ").capitalize(), tool, detail, tone)
 
@@ -91,9 +89,7 @@ def _line(event: Event) -> Line | None:
 def steps(events: list[Event]) -> list[Spent]:
     found = list(_steps(events))
     slowest = max((step.seconds for step in found if step.kind != "wait"), default=0) or 1
-    return [
-        step if step.kind == "wait" else replace(step, share=100 * step.seconds / slowest) for step in found
-    ]
+    return [step if step.kind == "wait" else replace(step, share=100 * step.seconds / slowest) for step in found]
 
 
 def _steps(events: list[Event]) -> Iterator[Spent]:

@@ -47,8 +47,7 @@ class Pause:
             return about | {"outcomes": list(decisions.OUTCOMES)}
         return {
             "action_requests": [
-                {"name": _name(each), "args": each.args or {}, "description": each.reason}
-                for each in self.requests
+                {"name": _name(each), "args": each.args or {}, "description": each.reason} for each in self.requests
             ],
             "review_configs": [
                 {"action_name": _name(each), "allowed_decisions": allowed_decisions(each)}
@@ -65,9 +64,7 @@ class Pause:
             return [(first, _resolution(first, value, by))]
         given = value.get("decisions") if isinstance(value, dict) else None
         if not isinstance(given, list) or len(given) != len(self.requests):
-            raise InvalidInput(
-                f"Interrupt {self.id} has {len(self.requests)} action(s), and stays open. {_FORMS}"
-            )
+            raise InvalidInput(f"Interrupt {self.id} has {len(self.requests)} action(s), and stays open. {_FORMS}")
         return [(each, _decision(each, said, by)) for each, said in zip(self.requests, given, strict=True)]
 
 
@@ -94,9 +91,7 @@ def match(pauses: list[Pause], resume: Any, *, is_pinned: bool) -> list[tuple[Pa
             raise Conflict(f"This resume names an interrupt that is not open, so nothing was decided. {how}")
         return [(by_id[key], value) for key, value in resume.items()]
     if len(pauses) > 1 or not is_pinned:
-        raise Conflict(
-            f"This resume names no interrupt, and could be meant for another, so nothing was decided. {how}"
-        )
+        raise Conflict(f"This resume names no interrupt, and could be meant for another, so nothing was decided. {how}")
     return [(pauses[0], resume)]
 
 

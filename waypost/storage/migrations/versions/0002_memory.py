@@ -11,10 +11,7 @@ def upgrade() -> None:
     op.create_table(
         "memories",
         # `digest` is the same for two statements of one thing. `about` is JSON: thread, topic and entities.
-        *(
-            Column(name, Text, nullable=False)
-            for name in ("user_id", "id", "kind", "text", "source", "digest")
-        ),
+        *(Column(name, Text, nullable=False) for name in ("user_id", "id", "kind", "text", "source", "digest")),
         Column("about", Text, nullable=False),
         # `namespace` and `value` are JSON, for what LangGraph's store puts.
         *(Column(name, Text) for name in ("key", "namespace", "value", "replaced_by", "conflicts_with")),
