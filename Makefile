@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 # uv installs in seconds what takes pip minutes. It is given pip's mirror, if pip has one.
 INSTALL := $(BIN)/python -m pip install -q --disable-pip-version-check uv && \
 	mirror=$${PIP_INDEX_URL:-$$($(BIN)/python -m pip config get global.index-url 2>/dev/null || true)} && \
-	$(BIN)/uv pip install -q $${mirror:+--default-index "$$mirror"} --compile-bytecode -p $(VENV) -e
+	$(BIN)/uv pip install -q $${mirror:+--default-index "$$mirror"} -p $(VENV) -e
+
+# Without bytecode, each process would compile LangChain again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench stack dist
 
@@ -13,7 +16,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/waypost demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -22,7 +25,6 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m compileall -q waypost
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 stack: $(VENV)/.installed-dev

@@ -1,3 +1,4 @@
+import logging
 import os
 import secrets
 from pathlib import Path
@@ -15,6 +16,19 @@ def own_settings(tmp_path, monkeypatch):
         if name.startswith(("WAYPOST_", "LANGSMITH_", "LANGCHAIN_", "OTEL_")) or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_logging():
+    """Undoes what a command, run in this process, did to its logging."""
+    root, factory = logging.getLogger(), logging.getLogRecordFactory()
+    before = set(root.handlers)
+    yield
+    root.handlers[:] = [each for each in root.handlers if each in before]
+    logging.setLogRecordFactory(factory)
+    logging.captureWarnings(False)
+    for name in ("waypost", "waypost.model", "waypost.tool", "waypost.run"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True, scope="session")

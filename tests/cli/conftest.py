@@ -1,5 +1,4 @@
 import io
-import logging
 import sys
 
 import pytest
@@ -12,10 +11,8 @@ from waypost.cli import main
 def waypost(capsys, monkeypatch, tmp_path):
     """Call the command line in this process, and undo what a program may do to one."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(logging.getLogger(), "handlers", list(logging.getLogger().handlers))
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
-    factory = logging.getLogRecordFactory()
 
     def call(*args, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
@@ -24,10 +21,6 @@ def waypost(capsys, monkeypatch, tmp_path):
         return Result(stopped.value.code or 0, *capsys.readouterr())
 
     yield call
-    logging.setLogRecordFactory(factory)
-    logging.captureWarnings(False)
-    for name in ("waypost", "waypost.model", "waypost.tool", "waypost.run"):
-        logging.getLogger(name).setLevel(logging.NOTSET)
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]

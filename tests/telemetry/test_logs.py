@@ -14,18 +14,6 @@ from waypost.telemetry.observer import configure_logging, observe
 listen = observe(TelemetrySettings(metrics=False))
 
 
-@pytest.fixture
-def program():
-    """Undoes `configure_logging`."""
-    root, factory = logging.getLogger(), logging.getLogRecordFactory()
-    before = set(root.handlers)
-    yield
-    root.handlers[:] = [each for each in root.handlers if each in before]
-    logging.setLogRecordFactory(factory)
-    logging.getLogger("waypost").setLevel(logging.NOTSET)
-    logging.captureWarnings(False)
-
-
 def fail(logger):
     try:
         raise ValueError("outer") from OSError(TEXT)
@@ -68,7 +56,7 @@ def test_waypost_masks_its_own_tracebacks_for_any_handler(caplog, name):
     assert not leaks(repr([vars(each) for each in caplog.records]))
 
 
-def test_a_program_logs_json_lines_with_every_logger_masked(program, capsys):
+def test_a_program_logs_json_lines_with_every_logger_masked(capsys):
     for _ in range(2):
         configure_logging(TelemetrySettings())
     listen(row(), [model()])
@@ -82,7 +70,7 @@ def test_a_program_logs_json_lines_with_every_logger_masked(program, capsys):
     assert captured.out == "" and not leaks(captured.err) and not structlog.is_configured()
 
 
-def test_a_logger_with_its_own_handler_is_masked_and_keeps_its_arguments(program, capsys, monkeypatch):
+def test_a_logger_with_its_own_handler_is_masked_and_keeps_its_arguments(capsys, monkeypatch):
     from uvicorn.logging import AccessFormatter
 
     configure_logging(TelemetrySettings())
@@ -93,7 +81,7 @@ def test_a_logger_with_its_own_handler_is_masked_and_keeps_its_arguments(program
     assert capsys.readouterr().out == "GET /runs?user=[email] HTTP/1.1\n"
 
 
-def test_text_cannot_forge_a_line_or_drive_the_terminal(program, capsys):
+def test_text_cannot_forge_a_line_or_drive_the_terminal(capsys):
     configure_logging(TelemetrySettings(log_format="console", log_level="WARNING"))
     listen(row(), [model(), event("failed", error="a\nforged \x1b[2J\x9b")])
     logging.getLogger("shop").warning("b\nforged \x1b[2J")
