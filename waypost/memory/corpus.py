@@ -219,7 +219,7 @@ class Corpus:
         # Less for a lone text, since a turn's neighbours seldom match as well as the turn does.
         near = np.where(self._alone, own * 0.7, near * np.where(self._in_dialogue, 1, weights.monologue))
         sitting = self._array(fuse((weights.sitting, self._sitting_words.scores(asked))))[self._sitting]
-        return near + sitting
+        return np.asarray(near + sitting)
 
     def _shifted(self, values: Array, step: int) -> Array:
         beside = self._beside[step]
