@@ -30,6 +30,7 @@ def stalling(world, effect="write", **options):
 
 
 def own(db, folder, lease, effect="write"):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A suite started in the background ignores it.
     world = World(folder)
     try:
         with Runner(db=db, lease=lease) as runner:
