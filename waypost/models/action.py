@@ -98,7 +98,7 @@ def rewrite(messages: Sequence[BaseMessage], *, wrap_answers: bool = True) -> li
     return turns
 
 
-def read(message: AIMessage) -> AIMessage:
+def read(message: AIMessage, *, is_typed: bool) -> AIMessage:
     """An action as an ordinary call or answer. Prose, from a server that ignored the schema, is an answer."""
     if message.tool_calls or message.invalid_tool_calls:
         return message
@@ -113,6 +113,8 @@ def read(message: AIMessage) -> AIMessage:
             call = ToolCall(type="tool_call", name=action["tool"], args=args, id=call_id)
             return message.model_copy(update={"content": "", "tool_calls": [call]})
         invalid = broken(action["tool"], "{}", call_id, problem)
+    elif is_typed and isinstance(action, dict) and list(action) != ["answer"]:
+        return message
     elif isinstance(action, dict) and "answer" in action:
         answer = action["answer"] if isinstance(action["answer"], str | None) else _json(action["answer"])
         return message.model_copy(update={"content": answer or ""})

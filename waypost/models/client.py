@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableBinding
 
@@ -65,6 +66,8 @@ class Client:
             self.provider = given._get_ls_params().get("ls_provider", "")
         self.family = providers.family_of(given)
         self.model = providers.without_retries(given, self.family)
+        # Action mode is the only way to give tools to a model that cannot bind them.
+        self.mode = "action" if type(given).bind_tools is BaseChatModel.bind_tools else spec.mode
         self.params = model_params(given)
         self.url: str | None = self.params.get("base_url")
         self.origin = f"{self.provider}@{self.url or ''}"

@@ -20,7 +20,7 @@ class Prompt:
 
     `tools` are in OpenAI's format. The same tuple comes back turn after turn, so work on it can be cached.
     `must_call` names a tool that the model should be made to call, where the server can do that.
-    With `output`, the reply must be an instance of it.
+    With `output`, the reply must be an instance of it. `is_typed` says that an answer is JSON, which the asker checks.
     `escalate` counts the invalid replies in a row that this prompt answers: a reason to try a stronger tier.
     """
 
@@ -30,6 +30,7 @@ class Prompt:
     must_call: str | None = None
     output: type[BaseModel] | None = None
     escalate: int = 0
+    is_typed: bool = False
 
 
 @dataclass(frozen=True)

@@ -38,14 +38,14 @@ def _output(model: type[BaseModel]) -> _Output:
 
 def acts(prompt: Prompt, client: Client) -> bool:
     """Whether the reply will be an action."""
-    if client.spec.mode != "action" or prompt.output:
+    if client.mode != "action" or prompt.output:
         return False
     return bool(prompt.tools) or any(isinstance(message, ToolMessage) for message in prompt.messages)
 
 
 def routes_for(prompt: Prompt, client: Client, acting: bool) -> list[str]:
     """The routes that this client's server has not refused. The last is always kept."""
-    if acting or (prompt.output and client.spec.mode == "action"):
+    if acting or (prompt.output and client.mode == "action"):
         routes = ["json_schema", "prompted"]
     elif prompt.output:
         routes = ["json_schema", "forced_tool", "tool", "prompted"]
@@ -75,7 +75,7 @@ def shape(prompt: Prompt, client: Client, route: str, acting: bool, notes: Seque
     if prompt.output is None:
         return Call(messages, prompt.tools, prompt.must_call if route == "forced_tool" else None)
     output = _output(prompt.output)
-    if client.spec.mode == "action":
+    if client.mode == "action":
         messages = action.rewrite(messages, wrap_answers=False)
     if route == "forced_tool":
         return Call(messages, output.tools, output.name)

@@ -77,7 +77,7 @@ class Tries:
                 if way or self._without is not client.refused:
                     # Only now is it known that these were refused, and not something else in the request.
                     client.refused = client.refused.union(self._without, ways[:way])
-                message = replies.usable(action.read(message) if acting else message)
+                message = replies.usable(action.read(message, is_typed=prompt.is_typed) if acting else message)
             except Fault as fault:
                 if dropped := dispensable(fault, self._without):
                     self._without |= {dropped}

@@ -87,7 +87,8 @@ async def build(step: Step, name: str) -> Prompt:
                 "overflow",
             )
     must_call = PLAN if progress["needs_plan"] and not progress["turn"] else None
-    return Prompt([*front.messages, *step.messages], "turn", front.tools, must_call, escalate=progress["invalid"])
+    messages, is_typed = [*front.messages, *step.messages], step.agent.output is not None
+    return Prompt(messages, "turn", front.tools, must_call, escalate=progress["invalid"], is_typed=is_typed)
 
 
 async def _front(step: Step) -> _Front:
