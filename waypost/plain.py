@@ -61,6 +61,16 @@ def plain(value: Any, _depth: int = 0) -> Any:
     )
 
 
+def shown(value: Any) -> Any:
+    """Plain data. A graph's state can hold what has no such form, and that part is named by its type."""
+    try:
+        return plain(value)
+    except InvalidInput:
+        if isinstance(value, Mapping):
+            return {str(key): shown(item) for key, item in value.items()}
+        return f"<{type(value).__name__}>"
+
+
 def dumps(value: Any) -> str:
     """JSON for plain data."""
     return orjson.dumps(value).decode()

@@ -165,7 +165,7 @@ async def test_a_workflows_state_and_interrupt_come_through(server):
     )
     stream = client.runs.stream(thread, "transfer", command={"resume": "no"}, stream_mode=["values", "updates"])
     last = {part.event: part.data async for part in stream}
-    assert last["values"] == last["updates"]["transfer"] == {"task": "pay", "reply": "no"}
+    assert (last["values"], last["updates"]) == ({"task": "pay", "reply": "no"}, {"send": None})
 
 
 async def test_a_prebuilt_agent_pauses_for_the_decisions_that_it_allows(db):

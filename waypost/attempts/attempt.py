@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -20,6 +21,8 @@ from waypost.records import Limits
 from waypost.storage.database import Row
 from waypost.storage.journal import Journal
 from waypost.storage.states import Codec
+
+FLUSH_SECONDS = 0.1
 
 
 class Attempt:
@@ -53,11 +56,28 @@ class Attempt:
         self.trace_config: Callable[[], RunnableConfig] = RunnableConfig
         self.cache: dict[Any, Any] = {}
         """What nodes work out once for each attempt."""
+        self._flush_is_due = False
 
     def keep_output(self, codec: Codec, output: Any, *, is_state: bool) -> None:
         """Stage what `Run.output` gives. A graph's state holds `Run.messages` too."""
         data = codec.encode(output, self.journal.shelf, is_state=is_state)
         self.journal.stage(lambda run: run.put_value("output", data))
+
+    def on_loop(self, work: Callable[[], object]) -> None:
+        """From any thread. A sync node can outlive its run, and the run's loop."""
+        with suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(work)
+
+    def flush_soon(self) -> None:
+        """Let others see what is staged, though a slow node keeps the next commit far off."""
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self.on_loop(lambda: self.loop.call_later(FLUSH_SECONDS, self._flush))
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if self.journal.is_dirty and self in under_way:
+            self.services.spawn(self.journal.flush())
 
     def stop(self, status: str) -> None:
         """Begin nothing new. The run takes this status once what is under way has ended."""

@@ -1,7 +1,6 @@
-"""Following a user's own graph through its callbacks: which node is where, and what its models use."""
+"""Following a user's own graph through its callbacks: which node is where."""
 
 import itertools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,12 +8,9 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.outputs import LLMResult
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
-from langgraph.runtime import RunControl
 
-from waypost.attempts.direct import usage_of
 from waypost.attempts.halts import Failed
 from waypost.attempts.scope import Scope, current_scope
 from waypost.errors import InvalidInput
@@ -48,12 +44,11 @@ class Places(BaseCallbackHandler):
     run_inline = True
     raise_error = True
 
-    def __init__(self, scope: Scope, control: RunControl) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._control = control
-        self._tasks: dict[str, Task] = {}
+        self.tasks: dict[str, Task] = {}
+        """Those that are running, by checkpoint namespace."""
         self._running: dict[UUID, str] = {}
-        self._models: dict[UUID, tuple[float, dict[str, Any]]] = {}
         self._turns: set[tuple[str, int]] = set()
 
     def graph_place(self, task_ns: str) -> str:
@@ -62,13 +57,13 @@ class Places(BaseCallbackHandler):
         last = graph_ns.rpartition("|")[2]
         if last.isdigit():  # A node's second or later subgraph.
             return f"{self.graph_place(graph_ns)}{last}/"
-        if task := self._tasks.get(graph_ns):
+        if task := self.tasks.get(graph_ns):
             return f"{task.place}/"
         return f"{self._scope.place}{graph_ns}/" if graph_ns else self._scope.place
 
     def task(self) -> Task:
         """The task that is calling."""
-        task = self._tasks.get(get_config().get("metadata", {}).get(TASK_NS, ""))
+        task = self.tasks.get(get_config().get("metadata", {}).get(TASK_NS, ""))
         if task is None:
             raise InvalidInput(
                 "Waypost cannot tell which node is calling, so it could not keep the call from running twice. "
@@ -100,11 +95,12 @@ class Places(BaseCallbackHandler):
         node = metadata["langgraph_node"]
         graph = self.graph_place(ns)
         position = "".join(f".{part}" for part in _numbers(metadata["langgraph_path"]))
-        self._tasks[ns] = Task(f"{graph}{node}@{step}{position}", (graph, step))
+        self.tasks[ns] = Task(f"{graph}{node}@{step}{position}", (graph, step))
         self._running[run_id] = ns
         if not (metadata.get(OWN_NODE) or node.startswith("__")):
             self._scope.attempt.journal.phase = node
             self._scope.emit("node", node=node, step=step)
+            self._scope.attempt.flush_soon()
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         if (task := self._ended(run_id, went_on=True)) and task.parked:
@@ -120,39 +116,10 @@ class Places(BaseCallbackHandler):
             self._scope.attempt.journal.stage(partial(ledger.reopen, key=key))
 
     def _ended(self, run_id: UUID, *, went_on: bool) -> Task | None:
-        task = self._tasks.pop(self._running.pop(run_id, ""), None)
+        task = self.tasks.pop(self._running.pop(run_id, ""), None)
         if task and went_on:
             self.keep_failures(task)
         return task
-
-    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        metadata = kwargs.get("metadata") or {}
-        # The gateway counts its own calls.
-        if "waypost_purpose" not in metadata and metadata.get(PLACE) == self._scope.place:
-            self._models[run_id] = (time.monotonic(), metadata)
-
-    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._models.pop(run_id, None)
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        if (started := self._models.pop(run_id, None)) is None:
-            return
-        began, metadata = started
-        attempt = self._scope.attempt
-        provider, name = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
-        model = f"{provider}:{name}"
-        usage = usage_of(response, provider, name, attempt.services.settings.gateway)
-        self._scope.charge(usage)
-        if task := self._tasks.get(metadata.get(TASK_NS, "")):
-            self.count_turn(task)
-        tokens = {
-            "input_tokens": usage.input_tokens,
-            "output_tokens": usage.output_tokens,
-            "cost": usage.cost,
-        }
-        self._scope.emit("model", purpose="direct", model=model, seconds=time.monotonic() - began, **tokens)
-        if self._scope.is_at_limit() or attempt.meter.over_budget():
-            self._control.request_drain("limit")
 
 
 def _numbers(path: Any) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """Where in a run some code is working, and how it asks people from there."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from waypost.attempts.halts import Failed, GivenUp, Parked
 from waypost.attempts.meter import METER, Meter, WorkerMeter
 from waypost.errors import InvalidInput
 from waypost.plain import dumps, loads
-from waypost.records import Limits, Request, Usage
+from waypost.records import Event, Limits, Request, Usage, moment
 from waypost.storage import requests
 from waypost.storage.requests import Ask
 from waypost.storage.runs import read_value
@@ -52,6 +53,11 @@ class Scope:
 
     def emit(self, type: str, /, **data: Any) -> None:
         self.attempt.journal.emit(type, self.worker, **data)
+
+    def publish(self, type: str, /, **data: Any) -> None:
+        """Tell those who follow the run now. Nothing is stored."""
+        run_id = self.attempt.run_id
+        self.attempt.services.live.publish(run_id, Event(run_id, 0, moment(time.time()), type, self.worker, data))
 
     async def once(self, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
         """Plain data that is worked out once in a run, so that a resume or a replay sees the same."""

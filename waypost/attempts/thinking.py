@@ -14,7 +14,7 @@ from waypost.errors import Incompatible
 from waypost.models.choice import Models
 from waypost.models.contract import Prompt, Reply
 from waypost.plain import digest, plain
-from waypost.records import Event, Usage, moment
+from waypost.records import Usage
 from waypost.storage import blobs, replies
 from waypost.storage.blobs import Shelf
 from waypost.storage.replies import Exchange
@@ -57,7 +57,7 @@ class _Caller:
     def emit(self, type: str, /, **data: Any) -> None:
         self.scope.emit(type, **data)
         if self.on_token and type in ("retry", "fallback"):
-            _publish(self.scope, "token_reset", {})
+            self.scope.publish("token_reset")
 
     def charge(self, usage: Usage) -> None:
         self.scope.charge(usage)
@@ -95,7 +95,7 @@ async def think(
     if journal.holds_reply or (followed and journal.is_dirty):
         await journal.flush("reply")
         attempt.check()
-    on_token = (lambda text: _publish(scope, "token", {"text": text, "id": message_id})) if followed else None
+    on_token = (lambda text: scope.publish("token", text=text, id=message_id)) if followed else None
     began = time.monotonic()
     reply = await _ask(scope, models, prompt, _Caller(scope, on_token))
 
@@ -167,8 +167,3 @@ async def _recorded(scope: Scope, prompt: Prompt, key: str, asked: str) -> Thoug
     message = cast(AIMessage, journal.shelf.load(row["message"], bytes(row["data"])))
     parsed = prompt.output and prompt.output.model_validate_json(row["parsed"])
     return Thought(message, parsed, is_recorded=True)
-
-
-def _publish(scope: Scope, type: str, data: dict[str, Any]) -> None:
-    run_id = scope.attempt.run_id
-    scope.attempt.services.live.publish(run_id, Event(run_id, 0, moment(time.time()), type, scope.worker, data))

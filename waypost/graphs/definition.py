@@ -37,6 +37,8 @@ class Definition(ABC):
     codec = Codec()
     learns = False
     """Whether its runs add to their user's memory."""
+    stream_modes: tuple[str, ...] = ()
+    """LangGraph's stream modes that a run may ask to have as events."""
 
     def __init__(self, name: str, description: str, limits: Limits) -> None:
         if not (isinstance(name, str) and name.strip() and name.isprintable()) or len(name) > MAX_NAME or "/" in name:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage
@@ -15,6 +16,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 from langgraph.types import Command, Interrupt
 
+from waypost.attempts.direct import DirectModels
 from waypost.attempts.halts import Failed, GivenUp
 from waypost.attempts.places import Places
 from waypost.attempts.scope import Scope
@@ -26,13 +28,14 @@ from waypost.graphs.state_types import classes_in
 from waypost.memory.history import as_messages
 from waypost.memory.store import MemoryStore
 from waypost.models.text import answer_text
+from waypost.nodes.drafts import without_drafts
 from waypost.nodes.spec import Finished
-from waypost.plain import digest, plain
+from waypost.plain import digest, plain, shown
 from waypost.records import Limits
 from waypost.storage import requests
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.requests import Ask
-from waypost.storage.runs import RunTx
+from waypost.storage.runs import RunTx, kept_modes
 from waypost.storage.states import Codec
 
 STEPS_PER_TURN = 40
@@ -46,6 +49,8 @@ class Workflow(Definition):
     Text or messages as input go to its `messages`, or without those to its `task`.
     `types` are the classes in its state that its schema does not name. Only named classes are rebuilt.
     """
+
+    stream_modes = ("updates", "custom")
 
     def __init__(
         self,
@@ -153,7 +158,8 @@ class Workflow(Definition):
     async def _invoke(self, scope: Scope, saver: FencedCheckpointer, command: Any) -> tuple[Any, list[Interrupt]]:
         """One invocation. A limit drains it at the end of a step; only time cuts a step short."""
         attempt, control = scope.attempt, RunControl()
-        places = Places(scope, control)
+        places = Places(scope)
+        kept = [] if scope.place else await attempt.services.store.db.read(partial(kept_modes, run_id=attempt.run_id))
         graph = self._compiled
         if graph.store is None:
             graph = graph.copy({"store": MemoryStore(attempt.services.memory, attempt.user)})
@@ -163,14 +169,14 @@ class Workflow(Definition):
         out_of_steps = has_paused = False
         try:
             with self._running(replace(scope, places=places), saver, control) as config:
-                config = merge_configs(config, {"callbacks": [places]})
+                config = merge_configs(config, {"callbacks": [places, DirectModels(scope, places, control)]})
                 config["recursion_limit"] = self.limits.turns * STEPS_PER_TURN
                 async with asyncio.timeout(seconds + OVERTIME_SECONDS) as overtime:
                     stream: Any = graph.astream(
                         command,
                         config,
                         context=attempt.context or None,
-                        stream_mode=["updates", "values"],
+                        stream_mode=["updates", "values", "custom"],
                         output_keys=graph.output_channels,
                         durability="sync",
                         control=control,
@@ -178,7 +184,10 @@ class Workflow(Definition):
                     newest = None
                     async for mode, data in stream:
                         newest = data if mode == "values" else newest
-                        has_paused |= mode == "updates" and isinstance(data, dict) and INTERRUPT in data
+                        if mode == "updates" and isinstance(data, dict) and INTERRUPT in data:
+                            has_paused = True
+                        elif mode in kept:
+                            _report(scope, mode, data)
                 state = newest
         except TimeoutError:
             if not overtime.expired():
@@ -197,7 +206,7 @@ class Workflow(Definition):
         if isinstance(state, dict):
             state.pop(INTERRUPT, None)
         if not scope.place:
-            attempt.keep_output(self.codec, state, is_state=True)
+            attempt.keep_output(self.codec, without_drafts(state), is_state=True)
         return _AT_BREAKPOINT if has_paused and not paused else state, paused
 
     def _steps_key(self, scope: Scope) -> str:
@@ -242,6 +251,14 @@ class Workflow(Definition):
 
 
 _INTERRUPTED, _AT_BREAKPOINT = object(), object()
+
+
+def _report(scope: Scope, mode: str, data: Any) -> None:
+    """Keep what LangGraph streams as an event, so that any process can stream it, and again after a drop."""
+    if mode == "updates":
+        data = {node: without_drafts(update) for node, update in data.items()}
+    scope.emit(mode, value=shown(data))
+    scope.attempt.flush_soon()
 
 
 def _upcoming(saved: CheckpointTuple) -> list[str]:

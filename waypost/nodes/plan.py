@@ -12,7 +12,7 @@ from waypost.errors import InvalidInput, ModelFailed
 from waypost.memory.history import calls_of, note, with_unique_ids
 from waypost.models.text import answer_text, find_json
 from waypost.models.tokens import count_data, count_messages
-from waypost.nodes import builtins, goal, prompt
+from waypost.nodes import builtins, drafts, goal, prompt
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Proposal
 from waypost.plain import plain
@@ -49,16 +49,15 @@ async def _take_turn(step: Step) -> None:
     step.scope.charge(Usage(turns=1))
     progress["turn"] += 1
     progress["broken"] = False
-    reply = thought.message
+    reply = drafts.as_draft(thought.message) if step.agent.screens_answer else thought.message
+    step.add(reply, shown=False)  # An answer is shown once it has passed the guards and the review.
     if calls := calls_of(reply):
-        step.add(reply, shown=False)
-        _show_unscreened(step, reply)
+        _show(step, reply)
         keys = (f"{step.scope.place}{progress['turn']}.{position}" for position in range(len(calls)))
         proposals = list(map(_proposal, keys, calls))
         # A plan is signed off before anything that was proposed with it runs.
         progress["calls"] = sorted(proposals, key=lambda call: call["name"] != builtins.PLAN)
     else:
-        step.add(reply, shown=False)  # An answer is shown once it has passed the guards and the review.
         _take_answer(step, reply)
 
 
@@ -102,17 +101,9 @@ def _mended(toolbox: Toolbox, used: set[str], seed: str, reply: AIMessage) -> AI
     return with_unique_ids(reply, used, seed)
 
 
-def _show_unscreened(step: Step, reply: AIMessage) -> None:
-    """Show a reply that is not the answer. If answers are screened, show only its calls."""
-    if not step.agent.screens_answer:
-        step.show(reply)
-    elif calls := calls_of(reply):
-        hidden = [not isinstance(call["args"], dict) or call["name"] == builtins.ANSWER for call in calls]
-        bare = [
-            {"name": call["name"], "args": {} if hide else call["args"], "id": call["id"]}
-            for call, hide in zip(calls, hidden, strict=True)
-        ]
-        step.show(AIMessage("", tool_calls=bare, id=reply.id))
+def _show(step: Step, reply: AIMessage) -> None:
+    for message in drafts.visible(reply):
+        step.show(message)
 
 
 def _proposal(key: str, call: Any) -> Proposal:
@@ -138,7 +129,7 @@ def _take_answer(step: Step, reply: AIMessage) -> None:
             return
         except (InvalidInput, ValueError) as error:
             problem = f"That answer does not fit: {str(error).rstrip('.')}. Correct it and call {builtins.ANSWER}."
-    _show_unscreened(step, reply)
+    _show(step, reply)
     step.tell("invalid", problem)
     progress["failures"] += 1
     progress["invalid"] += 1

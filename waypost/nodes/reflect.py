@@ -10,7 +10,7 @@ from waypost.errors import ModelFailed
 from waypost.memory import window
 from waypost.memory.history import note
 from waypost.models.contract import Prompt
-from waypost.nodes import guards
+from waypost.nodes import drafts, guards
 from waypost.nodes.builtins import PLAN, set_plan
 from waypost.nodes.spec import Spec, Step
 from waypost.nodes.state import AgentState, Answer, PlanStep, advanced
@@ -96,15 +96,13 @@ def _finish(step: Step, answer: Answer) -> None:
     """The conversation ends with the answer as the user gets it."""
     step.progress["done"] = True
     said = next((message for message in reversed(step.messages) if message.id == answer["message"]), None)
-    if said is not None and not answer["is_changed"]:
-        step.show(said)
+    if said is None or answer["is_changed"]:
+        name = answer["message"] or f"{step.attempt.run_id}:{step.key('answer')}"
+        step.add(AIMessage(as_text(answer["value"]), id=name))
+    elif drafts.is_draft(said):
+        step.add(drafts.passed(said))
     else:
-        step.add(
-            AIMessage(
-                as_text(answer["value"]),
-                id=answer["message"] or f"{step.attempt.run_id}:{step.key('answer')}",
-            )
-        )
+        step.show(said)
 
 
 async def _is_on_track(step: Step, answer: Answer | None) -> bool:

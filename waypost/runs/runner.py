@@ -34,7 +34,10 @@ RECOVER_AT_ONCE = 100
 
 
 class RunOptions(TypedDict, total=False):
-    """`thread` carries a conversation over runs. A repeated `key` gives the same run. Both belong to `user`."""
+    """`thread` carries a conversation over runs. A repeated `key` gives the same run. Both belong to `user`.
+
+    `stream_mode` makes events of a workflow's "updates" (what each node returns) and "custom" (what it writes).
+    """
 
     user: str | None
     roles: Iterable[str]
@@ -42,6 +45,7 @@ class RunOptions(TypedDict, total=False):
     context: Mapping[str, Any] | None
     key: str | None
     version: str | None
+    stream_mode: str | Iterable[str]
 
 
 class AsyncRunner(Dispatcher):

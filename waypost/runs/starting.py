@@ -36,6 +36,7 @@ class NewRun:
     id: str
     start_key: str | None = None
     start_digest: str | None = None
+    stream_modes: tuple[str, ...] = ()
     columns: dict[str, Any] = field(default_factory=dict)
 
 
@@ -69,6 +70,7 @@ def prepare(
     context: Mapping[str, Any] | None = None,
     key: str | None = None,
     version: str | None = None,
+    stream_mode: str | Iterable[str] = (),
     pin: bool = True,
 ) -> NewRun:
     """Check what a run is given. Without `pin`, the definition is taken as it is, at whatever version."""
@@ -81,6 +83,12 @@ def prepare(
             raise InvalidInput(f"{what}= must be text of at most {100 * MAX_NAME:,} characters.")
     if not isinstance(context := {} if context is None else context, Mapping):
         raise InvalidInput(f"context= must be a dict, not a {type(context).__name__}. Clients belong in Runner(deps=).")
+    modes = (stream_mode,) if isinstance(stream_mode, str) else tuple(stream_mode or ())
+    if unknown := [mode for mode in modes if mode not in definition.stream_modes]:
+        raise InvalidInput(
+            f'{definition.name} has no stream_mode {unknown[0]!r}. A Workflow takes "updates" and "custom"; '
+            "events and tokens need none."
+        )
     context = plain(context)
     check_size(services, "The context", len(dumps(context).encode()))
     check_size(services, "The input", len(input) if isinstance(input, str) else 0)
@@ -105,6 +113,7 @@ def prepare(
         id=run_id,
         start_key=None if key is None else digest(user, thread_column(key)),
         start_digest=None if key is None else digest(definition.name, gist, thread and thread_column(thread), context),
+        stream_modes=modes,
     )
 
 
@@ -165,6 +174,7 @@ def fill(run: RunTx, new: NewRun) -> str:
     """Store what goes with a row that `insert` has just made. Returns the run's id."""
     if run.id == new.id:
         run.put_value("input", new.input)
+        run.keep_modes(new.stream_modes)
         if new.settings:
             run.put_value("version", dumps(new.settings).encode())
         run.emit("created", user=new.user or None, workflow=new.workflow, version=new.version)

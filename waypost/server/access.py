@@ -1,10 +1,10 @@
 """Who may do what. Every endpoint and page asks here."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from waypost.errors import Forbidden
-from waypost.records import Request
+from waypost.records import Event, Request, Run
 from waypost.runs.starting import check_name
 from waypost.storage.tokens import Token
 
@@ -60,6 +60,21 @@ class Caller:
     def need_to_decide(self, request: Request) -> None:
         if why := self.why_not_decide(request):
             raise Forbidden(f"Request {request.id} is not yours to decide, and stays as it was. {why}")
+
+    def view_of_request(self, request: Request) -> Request:
+        """An answer under review is for its reviewers. The run's user gets it once it is approved."""
+        is_withheld = request.about == "answer" and not self._reviews_for(request.user)
+        return replace(request, args=None) if is_withheld else request
+
+    def view_of_run(self, run: Run) -> Run:
+        return replace(run, pending=[self.view_of_request(each) for each in run.pending]) if run.pending else run
+
+    def view_of_event(self, run: Run, event: Event) -> Event:
+        is_withheld = event.type == "request" and event.data["about"] == "answer" and not self._reviews_for(run.user)
+        return replace(event, data={**event.data, "args": None}) if is_withheld else event
+
+    def _reviews_for(self, user: str | None) -> bool:
+        return self.is_admin or (self.reviews and user != self.name)
 
     def _is_asked(self, request: Request) -> bool:
         # A graph's own `interrupt("Send the money?")` is of kind "question" too, and "yes" would approve it.

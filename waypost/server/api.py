@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from sse_starlette import EventSourceResponse
 
-from waypost.plain import plain
+from waypost.plain import plain, shown
 from waypost.records import Event, Status, ToolCall
 from waypost.runs.audit import audit
 from waypost.server import credentials, shapes, streams
@@ -54,7 +54,7 @@ async def start_and_stream_run(body: shapes.NewRun, service: Served, caller: Who
     """Start a run, and stream its events and tokens. `Location` is where a dropped stream goes on."""
     run = await service.start(caller, **dict(body))
     location = f"{request.scope.get('root_path', '')}/api/runs/{run.id}/stream"
-    return streams.respond(streams.of_run(service.runner, run.id, 0, True), {"Location": location})
+    return streams.respond(streams.of_run(service.runner, caller, run, 0, True), {"Location": location})
 
 
 @router.get("/runs", tags=["runs"])
@@ -85,13 +85,13 @@ async def get_run(
     run = await service.run(caller, run_id)
     if wait and run.status in ("queued", "running"):
         await service.background.unless_stopping(service.runner.wait(run.id), wait)
-        run = await service.runner.get(run.id)
+        run = await service.run(caller, run.id)
     return shapes.run_view(run, service.trouble(run))
 
 
 @router.get("/runs/{run_id}/events", tags=["runs"])
 async def list_events(run_id: str, service: Served, caller: Who, after: Seq = 0) -> list[Event]:
-    return await service.runner.events((await service.run(caller, run_id)).id, after=after)
+    return await service.events(caller, run_id, after)
 
 
 @router.get("/runs/{run_id}/stream", response_class=EventSourceResponse, tags=["runs"])
@@ -105,7 +105,7 @@ async def stream_run(
 ) -> Response:
     """Events and tokens until the run's next stop, then `end`. An event's id is its number."""
     run = await service.run(caller, run_id)
-    return streams.respond(streams.of_run(service.runner, run.id, last_event_id or after, tokens))
+    return streams.respond(streams.of_run(service.runner, caller, run, last_event_id or after, tokens))
 
 
 @router.get("/runs/{run_id}/tool-calls", tags=["runs"])
@@ -117,7 +117,7 @@ async def list_tool_calls(run_id: str, service: Served, caller: Who) -> list[Too
 async def list_model_calls(run_id: str, service: Served, caller: Who, key: str | None = None) -> list[Any]:
     """For admins, since a prompt holds the instructions and the user's memories."""
     run = await service.run(caller, run_id)
-    return [shapes.shown(call) for call in await service.prompts(caller, run, key)]
+    return [shown(call) for call in await service.prompts(caller, run, key)]
 
 
 @router.get("/runs/{run_id}/audit", tags=["runs"])

@@ -11,7 +11,7 @@ from starlette.requests import Request as HttpRequest
 
 from waypost.errors import NotFound
 from waypost.plain import plain, shorten
-from waypost.records import ModelCall, Request, Run
+from waypost.records import Event, ModelCall, Request, Run
 from waypost.runs.runner import AsyncRunner
 from waypost.server.access import Caller
 from waypost.server.background import Background
@@ -68,6 +68,7 @@ class Service:
         context: Mapping[str, Any] | None = None,
         version: str | None = None,
         earlier: Collection[str] | None = None,
+        stream_mode: Sequence[str] = (),
     ) -> Run:
         """`earlier` is as in `own_words`."""
         user = caller.acting_for(user)
@@ -78,7 +79,7 @@ class Service:
         # What a token carries is its holder's, and does not pass to those whom an admin acts for.
         is_own = user == caller.name
         async with self.background.admitting(None if caller.is_admin else user):
-            return await self.runner.start(
+            run = await self.runner.start(
                 workflow,
                 input if caller.is_admin else own_words(definition, input, earlier),
                 user=user,
@@ -87,13 +88,19 @@ class Service:
                 roles=(token.roles if is_own else ()) if roles is None else roles,
                 context={**(token.context if is_own else {}), **(context or {})},
                 version=version,
+                stream_mode=stream_mode,
             )
+        return caller.view_of_run(run)
 
     async def run(self, caller: Caller, run_id: str, what: str = "run") -> Run:
         """A run that the caller may read. An approver may read one that has asked for a decision."""
         run = await self._visible(caller, run_id)
         await self.note(caller, what, {run.id: run.user})
-        return run
+        return caller.view_of_run(run)
+
+    async def events(self, caller: Caller, run_id: str, after: int = 0) -> list[Event]:
+        run = await self.run(caller, run_id)
+        return [caller.view_of_event(run, event) for event in await self.runner.events(run.id, after=after)]
 
     async def own_run(self, caller: Caller, run_id: str) -> Run:
         """A run that the caller may change."""
@@ -108,7 +115,7 @@ class Service:
             await self._visible(caller, before)
         found = await self.runner.runs(user=user, before=before, **filters)
         await self.note(caller, "list", {run.id: run.user for run in found})
-        return found
+        return [caller.view_of_run(run) for run in found]
 
     async def control(self, caller: Caller, run_id: str, verb: Control) -> Run:
         """A user may cancel their run, or try a failed one again. Only an admin sets or lifts a pause."""
@@ -120,7 +127,7 @@ class Service:
             return await self.runner.pause(run.id)
         if run.status != "failed":
             caller.need_admin("resume a run that has not failed")
-        return await self.runner.resume(run.id, wait=False)
+        return caller.view_of_run(await self.runner.resume(run.id, wait=False))
 
     async def prompts(self, caller: Caller, run: Run, key: str | None) -> list[ModelCall]:
         caller.need_admin("read prompts, which hold the instructions and the user's memories")
@@ -151,13 +158,13 @@ class Service:
         whose = caller.inbox(user)
         found = await self.read(lambda tx: listings.inbox(tx, whose, after, limit))
         await self.note(caller, "inbox", {request.run_id: request.user for request in found})
-        return found
+        return [caller.view_of_request(request) for request in found]
 
     async def requests(self, caller: Caller, ids: list[str], what: str = "request") -> list[Request]:
         """Those of these requests that the caller may see."""
         found = await self.read(lambda tx: listings.some_requests(tx, caller.inbox(None), ids))
         await self.note(caller, what, {request.run_id: request.user for request in found})
-        return found
+        return [caller.view_of_request(request) for request in found]
 
     async def request(self, caller: Caller, request_id: str) -> Request:
         if found := await self.requests(caller, [request_id]):
@@ -168,7 +175,7 @@ class Service:
         """`verb` names the runner's method: approve, reject, answer or resolve."""
         caller.need_to_decide(await self.request(caller, request_id))
         run: Run = await getattr(self.runner, verb)(request_id, by=caller.name, wait=False, **given)
-        return run
+        return caller.view_of_run(run)
 
     # Users
 

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from waypost.errors import InvalidInput
-from waypost.plain import plain
+from waypost.plain import plain, shown
 from waypost.records import Request, RequestKind, Run, Status, Step, Usage
 from waypost.storage.tokens import Role, Token
 
@@ -140,16 +139,6 @@ class IssuedToken(BaseModel):
 
 class Count(BaseModel):
     deleted: int
-
-
-def shown(value: Any) -> Any:
-    """Plain data. A graph's state can hold what has no such form, and that part is named by its type."""
-    try:
-        return plain(value)
-    except InvalidInput:
-        if isinstance(value, Mapping):
-            return {str(key): shown(item) for key, item in value.items()}
-        return f"<{type(value).__name__}>"
 
 
 def run_view(run: Run, error: str | None) -> RunView:

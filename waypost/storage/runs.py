@@ -1,11 +1,11 @@
 """Changing a run. Every change locks the run's row first, so changes to one run take turns."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from waypost.errors import NotFound
-from waypost.plain import dumps, shorten, storable
+from waypost.plain import dumps, loads, shorten, storable
 from waypost.records import ENDED, Event, moment
 from waypost.storage.database import Database, Row, Tx
 
@@ -35,6 +35,11 @@ def find_run(tx: Tx, run_id: str, lock: bool = False) -> Row:
 def read_value(tx: Tx, run_id: str, name: str) -> bytes | None:
     row = tx.one("SELECT data FROM run_values WHERE run_id = :id AND name = :name", id=run_id, name=name)
     return bytes(row["data"]) if row else None
+
+
+def kept_modes(tx: Tx, run_id: str) -> list[str]:
+    """The stream modes of its graph that a run keeps as events."""
+    return list(loads(read_value(tx, run_id, "stream_mode")) or ())
 
 
 class RunTx:
@@ -81,6 +86,10 @@ class RunTx:
             seq=self["events"],
             data=data,
         )
+
+    def keep_modes(self, modes: Collection[str]) -> None:
+        if modes:
+            self.put_value("stream_mode", dumps(sorted({*kept_modes(self.tx, self.id), *modes})).encode())
 
     def owe(self, kind: str) -> None:
         """Note a chore that must follow the latest event."""

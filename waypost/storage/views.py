@@ -153,9 +153,12 @@ def events(tx: Tx, run: Row, after: int) -> list[Event]:
     ]
 
 
-def _message_fields(message: dict[str, Any]) -> dict[str, Any]:
-    content = message["content"]
+def text_of(content: str | list[Any]) -> str:
+    """The words in a message's content."""
     blocks = [content] if isinstance(content, str) else content
-    text = "".join(b if isinstance(b, str) else b.get("text", "") * (b.get("type") == "text") for b in blocks)
+    return "".join(b if isinstance(b, str) else b.get("text", "") * (b.get("type") == "text") for b in blocks)
+
+
+def _message_fields(message: dict[str, Any]) -> dict[str, Any]:
     calls = [{"name": call["name"], "args": call["args"]} for call in message.get("tool_calls", ())]
-    return {"id": message.get("id"), "role": message["type"], "text": text, "calls": calls}
+    return {"id": message.get("id"), "role": message["type"], "text": text_of(message["content"]), "calls": calls}

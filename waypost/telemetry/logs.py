@@ -18,6 +18,8 @@ MODEL, TOOL, RUN = STREAMS = [logging.getLogger(f"waypost.{name}") for name in (
 
 _WARNINGS = {"failed", "retry", "fallback", "breaker", "tool_error", "task_error", "budget_warning"}
 _DETAILS = {"node", "trace", "message", "recalled", "tools_offered"}
+_CONTENT = ("updates", "custom")
+"""These hold a graph's own data, which like messages and results is never logged."""
 _OF_THE_RUN = ("request", "decision", "forked", "task_")
 _BARE = re.compile(r"[\w.:/@#\[\]-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -61,7 +63,7 @@ def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> No
         kind = event.type
         level = logging.WARNING if kind in _WARNINGS else logging.DEBUG if kind in _DETAILS else logging.INFO
         stream = _stream_of(event)
-        if not stream.isEnabledFor(level):
+        if kind in _CONTENT or not stream.isEnabledFor(level):
             continue
         about = {
             "workflow": run["workflow"],

@@ -14,7 +14,7 @@ from waypost.drawing import graph_svg
 from waypost.errors import Forbidden, InvalidInput, NotFound, WaypostError
 from waypost.memory.history import is_note
 from waypost.models.controls import Throttled
-from waypost.plain import digest, plain
+from waypost.plain import digest, plain, shown
 from waypost.records import ENDED, Run, Status
 from waypost.records import Request as Asked
 from waypost.server import streams
@@ -24,7 +24,6 @@ from waypost.server.console.rendering import STATIC, Form, base, form_from_here,
 from waypost.server.errors import problem_of
 from waypost.server.guard import COOKIE
 from waypost.server.service import Control, Served, Service, Who
-from waypost.server.shapes import shown
 from waypost.storage import listings, reads
 
 router = APIRouter(include_in_schema=False)
@@ -185,8 +184,8 @@ async def runs(
 
 async def _of_run(service: Service, caller: Caller, run_id: str, seen: list[str] | None) -> dict[str, Any]:
     """What a run's page and its chat both show. The events come first, so the stream can miss none."""
-    events = await service.runner.events((await service.run(caller, run_id)).id)
-    run = await service.runner.get(run_id)
+    events = await service.events(caller, run_id)
+    run = await service.run(caller, run_id)
     return {
         "run": run,
         "events": events,
@@ -231,7 +230,7 @@ async def stream(
     last_event_id: Annotated[int | None, Header(ge=0, lt=2**31)] = None,
 ) -> Response:
     run = await service.run(caller, run_id)
-    return streams.respond(streams.of_run(service.runner, run.id, last_event_id or after, True, unnamed=True))
+    return streams.respond(streams.of_run(service.runner, caller, run, last_event_id or after, True, unnamed=True))
 
 
 @router.post("/console/runs/{run_id}/{verb}")

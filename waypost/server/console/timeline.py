@@ -77,6 +77,8 @@ def _line(event: Event) -> Line | None:
             return Line("Planned", detail="\n".join(f"{s['title']} ({s['state']})" for s in data["steps"]))
         case "node":
             return Line("Entered", data["node"])
+        case "updates" | "custom":
+            return Line("Returned" if event.type == "updates" else "Wrote", detail=data["value"])
         case "failed":
             return Line("Failed", detail=data["error"], tone=tone)
         case kind if kind in _QUIET:

@@ -11,7 +11,7 @@ from waypost.runs.starting import thread_id
 from waypost.server.access import Caller
 from waypost.server.errors import Conflict, Unsupported
 from waypost.server.protocol import pauses
-from waypost.server.protocol.bodies import NewRun
+from waypost.server.protocol.bodies import NewRun, stream_modes
 from waypost.server.protocol.states import state_of
 from waypost.server.service import Service
 from waypost.storage import requests, threads
@@ -62,13 +62,13 @@ async def launch(client: Client, name: str | None, body: NewRun) -> Launched:
     service.workflow(body.assistant_id)
     thread = name and await (client.find(name) if body.if_not_exists == "create" else client.thread(name))
     run_id = thread.run_id if thread else None
-    earlier = (await state_of(service, run_id)).said if run_id else frozenset()
+    earlier = (await state_of(service, client.caller, run_id)).said if run_id else frozenset()
     if body.command and body.command.resume is not None:
         if run_id is None:
             raise Conflict("This thread has no run to resume. Send an input.")
         return Launched(*await _resume(client, run_id, body), earlier)
     if body.input is None:
-        return Launched(*await _go_on(client, run_id), earlier)
+        return Launched(*await _go_on(client, run_id, body), earlier)
     # A parent that resumes runs its node again, which sends the input again. That must not do the work twice.
     if name and body.parent_resumes and (call := body.parent_call):
         stored = thread_id(client.user, name)
@@ -91,6 +91,7 @@ async def _start(client: Client, name: str, body: NewRun, earlier: frozenset[str
         thread=name,
         context=body.context,
         earlier=earlier,
+        stream_mode=_modes_to_keep(service, body),
     )
 
     def keep(held: RunTx) -> None:
@@ -103,6 +104,12 @@ async def _start(client: Client, name: str, body: NewRun, earlier: frozenset[str
     return run
 
 
+def _modes_to_keep(service: Service, body: NewRun) -> list[str]:
+    """A graph's own messages are taken from its nodes' updates."""
+    asked = {"updates" if mode.startswith("messages") else mode for mode in stream_modes(body.stream_mode)}
+    return [mode for mode in service.workflow(body.assistant_id).stream_modes if mode in asked]
+
+
 def is_current(tx: Tx, run_id: str | None, checkpoint_id: str, types: tuple[str, ...]) -> bool:
     """Whether the checkpoint is this run's, with no event of these types since."""
     of_run, _, seq = checkpoint_id.partition("-")
@@ -111,11 +118,13 @@ def is_current(tx: Tx, run_id: str | None, checkpoint_id: str, types: tuple[str,
     return bool(threads.last_event(tx, of_run, types) <= int(seq) <= find_run(tx, of_run)["events"])
 
 
-async def _go_on(client: Client, run_id: str | None) -> tuple[Run, int]:
+async def _go_on(client: Client, run_id: str | None, body: NewRun) -> tuple[Run, int]:
     """No input goes on after a failure or a pause. Unlike in LangGraph, it passes no breakpoint."""
     row = await client.service.read(lambda tx: find_run(tx, run_id)) if run_id else None
     if row is None or row["status"] not in ("failed", "paused"):
         raise InvalidInput("The run has no input. Send one, or a command with a resume.")
+    if modes := _modes_to_keep(client.service, body):
+        await client.service.runner.services.store.change(row["id"], lambda run: run.keep_modes(modes), "metadata")
     return await client.service.control(client.caller, row["id"], "resume"), row["events"]
 
 
@@ -150,6 +159,7 @@ async def _resume(client: Client, run_id: str, body: NewRun) -> tuple[Run, int]:
     def apply(run: RunTx) -> tuple[RunTx, int]:
         """All of them or none."""
         before = run["events"]
+        run.keep_modes(_modes_to_keep(service, body))
         for request, decision in decided:
             decisions.apply(run, request.id, decision, definition)
         return run, before

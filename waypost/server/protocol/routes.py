@@ -92,7 +92,7 @@ async def get_assistant_graph(assistant_id: str, service: Served, xray: str = "f
 
 
 async def _latest(client: Client, thread: Thread) -> states.State | None:
-    return await states.state_of(client.service, thread.run_id) if thread.run_id else None
+    return await states.state_of(client.service, client.caller, thread.run_id) if thread.run_id else None
 
 
 @router.post("/threads")
@@ -136,7 +136,7 @@ async def _history(client: Client, name: str, limit: int, at: str | None, skip: 
             raise NotFound("This thread has no such checkpoint. Its history lists them.")
         runs = runs[runs.index(run_id) + skip :]
     await client.service.note(client.caller, "run", dict.fromkeys(runs[:limit], client.user))
-    found = [await states.state_of(client.service, run_id) for run_id in runs[: limit + 1]]
+    found = [await states.state_of(client.service, client.caller, run_id) for run_id in runs[: limit + 1]]
     return [
         states.as_thread_state(name, state, parent)
         for state, parent in zip(found[:limit], [*found[1:], None], strict=False)
@@ -176,7 +176,7 @@ def _locations(request: Request, run: Run, then: str | None) -> dict[str, str]:
 
 def _stream(request: Request, client: Client, launched: Launched, modes: list[str], last: Position | None) -> Response:
     query = urlencode({"stream_mode": modes, "after": launched.after}, doseq=True)
-    frames = Translation(client.service, launched.run, modes, launched.earlier).frames(launched.after, last)
+    frames = Translation(client, launched.run, modes, launched.earlier).frames(launched.after, last)
     return streams.respond(frames, _locations(request, launched.run, f"/stream?{query}"))
 
 
@@ -205,7 +205,7 @@ async def stream_new_run(thread: MaybeThread, body: bodies.NewRun, client: As, r
 @router.post("/threads/{thread_id}/runs/wait", openapi_extra=_ON_THREAD)
 async def wait_for_new_run(thread: MaybeThread, body: bodies.NewRun, client: As, request: Request) -> Response:
     run = (await launch(client, thread, body)).run
-    return Waiting(client.service, run.id, _locations(request, run, "/join"))
+    return Waiting(client, run.id, _locations(request, run, "/join"))
 
 
 @router.get("/threads/{thread_id}/runs")
@@ -230,7 +230,7 @@ async def get_thread_run(thread_id: str, run_id: str, client: As) -> Response:
 @router.get("/threads/{thread_id}/runs/{run_id}/join")
 async def join_thread_run(thread_id: str, run_id: str, client: As, request: Request) -> Response:
     run = await client.run(thread_id, run_id)
-    return Waiting(client.service, run.id, _locations(request, run, "/join"))
+    return Waiting(client, run.id, _locations(request, run, "/join"))
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/stream", response_class=EventSourceResponse)

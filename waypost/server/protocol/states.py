@@ -5,11 +5,12 @@ from typing import Any
 
 from waypost.graphs.definition import Definition
 from waypost.graphs.workflow import Workflow
-from waypost.plain import loads
+from waypost.nodes.drafts import without_drafts
+from waypost.plain import loads, shown
 from waypost.records import Run, moment
+from waypost.server.access import Caller
 from waypost.server.protocol.pauses import pauses_of
 from waypost.server.service import Service
-from waypost.server.shapes import shown
 from waypost.storage import threads
 from waypost.storage.blobs import Shelf
 from waypost.storage.database import Tx
@@ -65,7 +66,7 @@ class State:
         return (self.values if isinstance(self.values, dict) else {}) | {INTERRUPT: self.interrupts}
 
 
-async def state_of(service: Service, run_id: str) -> State:
+async def state_of(service: Service, caller: Caller, run_id: str) -> State:
     workflows = service.runner.workflows
 
     def look(tx: Tx) -> tuple[int, Stored | None]:
@@ -76,7 +77,7 @@ async def state_of(service: Service, run_id: str) -> State:
     # The number is read first. A request that opens in between is then later than the checkpoint, so a resume
     # which names that checkpoint is refused; the other way round, it would decide what nobody saw.
     seq, stored = await service.read(look)
-    run = await service.runner.get(run_id)
+    run = caller.view_of_run(await service.runner.get(run_id))
     values, messages = _content(run, workflows.get(run.workflow), stored)
     said = [getattr(each, "id", None) for each in messages] if isinstance(messages, list) else []
     return State(run, seq, shown(values), frozenset(filter(None, said)))
@@ -95,7 +96,7 @@ def _content(run: Run, definition: Definition | None, stored: Stored | None) -> 
         values = channels.get(wanted, {})
     else:
         values = {name: channels[name] for name in wanted if name in channels}
-    return values, channels.get("messages")
+    return without_drafts(values), channels.get("messages")
 
 
 def checkpoint(thread: str, checkpoint_id: str | None) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from waypost.errors import InvalidInput, NotFound
 from waypost.graphs.workflow import Workflow
 from waypost.plain import digest, dumps, plain
 from waypost.records import Event, Run
+from waypost.server.protocol.launching import Client
 from waypost.server.protocol.states import INTERRUPT, State, state_of
-from waypost.server.service import Service
 from waypost.server.streams import following, frame
+from waypost.storage.runs import kept_modes
+from waypost.storage.views import text_of
 
 Position = tuple[int, int]
 """A frame's id: the number of the event behind it, and its rank among that event's frames."""
@@ -43,20 +45,22 @@ def position_of(last_event_id: str | None) -> Position | None:
 class Translation:
     """One client's stream. A frame's id comes from the stored events, so any process can go on from it."""
 
-    def __init__(self, service: Service, run: Run, modes: list[str], earlier: Collection[str]) -> None:
-        self._service = service
+    def __init__(self, client: Client, run: Run, modes: list[str], earlier: Collection[str]) -> None:
+        self._service, self._caller = client.service, client.caller
         self._run = run
         self._names = {"error", *(name for mode in modes for name in _FRAMES_OF.get(mode, (mode,)))}
         self._wants_messages = not _FRAMES_OF.keys().isdisjoint(modes)
-        self._is_own_graph = isinstance(service.runner.workflows.get(run.workflow), Workflow | None)
+        self._is_own_graph = isinstance(self._service.runner.workflows.get(run.workflow), Workflow | None)
         self._messages: list[dict[str, Any]] = []
         self._said = set(earlier)
         self._streamed: dict[str, str] = {}
         self._since_retry: dict[str, str] = {}
         self._values: Any = None
+        self._has_updates = False
 
     async def frames(self, after: int, last: Position | None) -> AsyncIterator[ServerSentEvent]:
         runner, run_id = self._service.runner, self._run.id
+        self._has_updates = "updates" in await self._service.read(lambda tx: kept_modes(tx, run_id))
         if last is None:
             last = (after, LAST_RANK)
             yield frame("metadata", {"run_id": run_id, "attempt": 1}, f"{after}-{LAST_RANK}")
@@ -68,7 +72,7 @@ class Translation:
                         seq = event.seq or seq
                         for each in self._unsent(await self._of_event(event), seq, last):
                             yield each
-                state = await state_of(self._service, run_id)
+                state = await state_of(self._service, self._caller, run_id)
                 if state.run.status not in _GOING and state.seq <= seq:
                     # One who has had only `metadata` is told how the run stands, though nothing has happened since.
                     for each in self._unsent(self._of_stop(state), seq, (0, 0) if last[1] == LAST_RANK else last):
@@ -83,24 +87,29 @@ class Translation:
                 yield frame(name, data, None if rank is None else f"{seq}-{rank}")
 
     async def _of_event(self, event: Event) -> list[Frame]:
-        frames: list[Frame] = [(5, "custom", plain(event))] if event.seq else []
-        if event.worker is not None:
-            return frames
-        if event.type == "token":
-            return [*self._of_token(event.data["id"], event.data["text"])]
-        if event.type == "token_reset":
-            self._since_retry.clear()
-        if event.type == "message" and not self._is_own_graph:
-            return [*await self._of_message(event), *frames]
-        if event.type == "node" and (self._wants_messages or "values" in self._names):
-            values = (await state_of(self._service, event.run_id)).values
-            if values and values != self._values:
-                self._values = values
-                return [*self._of_replies(values), (4, "values", values), *frames]
+        data, is_told = event.data, event.seq and "custom" in self._names and not self._is_own_graph
+        frames: list[Frame] = [(5, "custom", plain(self._caller.view_of_event(self._run, event)))] if is_told else []
+        match event.type if event.worker is None else None:
+            case "token" if data["id"] not in self._said:
+                return [*self._of_token(data["id"], data["text"], data.get("node") or "plan")]
+            case "token_reset":
+                self._since_retry.clear()
+            case "message" if not self._is_own_graph:
+                return [*await self._of_message(event), *frames]
+            case "custom":
+                return [(5, "custom", data["value"])]
+            case "updates":
+                replies = [each for node, update in data["value"].items() for each in self._of_replies(update, node)]
+                return [*replies, (3, "updates", data["value"])]
+            case "node" if self._wants_messages or "values" in self._names:
+                values = (await state_of(self._service, self._caller, event.run_id)).values
+                if values and values != self._values:
+                    self._values = values
+                    return [*self._of_replies(None if self._has_updates else values), (4, "values", values)]
         return frames
 
-    def _of_token(self, id: str, text: str) -> Iterator[Frame]:
-        about = self._about("plan")
+    def _of_token(self, id: str, text: str, node: str) -> Iterator[Frame]:
+        about = self._about(node)
         if id not in self._streamed:
             yield None, "messages/metadata", {id: {"metadata": about}}
         for texts in (self._streamed, self._since_retry):
@@ -119,31 +128,29 @@ class Translation:
         self._values = {"messages": self._messages[:end]}
         if role == "human":
             return [(4, "values", self._values)]
-        # Tokens are not stored. Whatever of the text this client has not had comes now.
-        text, streamed, rest = event.data["text"], self._streamed.pop(id, ""), message
-        if streamed and text.startswith(streamed):
-            rest = _chunk(id, text.removeprefix(streamed), message["tool_calls"])
-        frames: list[Frame] = [
-            (0, "messages/metadata", {id: {"metadata": self._about(node)}}),
-            (1, "messages", [rest, self._about(node)]),
-            (2, "messages/complete", [message]),
-            (3, "updates", {node: {"messages": [message]}}),
-            (4, "values", self._values),
-        ]
-        return frames[1:] if streamed else frames
+        updated: Frame = (3, "updates", {node: {"messages": [message]}})
+        return [*self._of_whole(id, message, node), updated, (4, "values", self._values)]
 
-    def _of_replies(self, values: Any) -> Iterator[Frame]:
+    def _of_whole(self, id: str, message: dict[str, Any], node: str) -> Iterator[Frame]:
+        """Tokens are not stored. Whatever of the text this client has not had comes now."""
+        streamed, rest = self._streamed.pop(id, ""), message
+        if not streamed:
+            yield 0, "messages/metadata", {id: {"metadata": self._about(node)}}
+        elif (text := text_of(message["content"])).startswith(streamed):
+            rest = _chunk(id, text.removeprefix(streamed), message["tool_calls"])
+        yield 1, "messages", [rest, self._about(node)]
+        yield 2, "messages/complete", [message]
+
+    def _of_replies(self, values: Any, node: str | None = None) -> Iterator[Frame]:
         """A graph's own messages have no events. Those behind the user's last are taken from its state."""
         said = values.get("messages") if isinstance(values, dict) else None
-        messages = [each for each in said if isinstance(each, dict)] if isinstance(said, list) else []
+        messages = [each for each in (said if isinstance(said, list) else [said]) if isinstance(each, dict)]
         replies = [*takewhile(lambda each: each.get("type") in ("ai", "tool"), reversed(messages))]
-        about = self._about(self._run.workflow)
         for message in reversed(replies):
             if (id := str(message.get("id") or digest(message))) not in self._said:
                 self._said.add(id)
-                yield None, "messages/metadata", {id: {"metadata": about}}
-                yield None, "messages", [message, about]
-                yield None, "messages/complete", [message]
+                for _, name, data in self._of_whole(id, message, node or self._run.workflow):
+                    yield None, name, data
 
     def _of_stop(self, state: State) -> Iterator[Frame]:
         if state.error:
@@ -153,8 +160,8 @@ class Translation:
             yield from self._of_replies(state.values)
         if state.run.status == "waiting":
             yield 6, "updates", {INTERRUPT: state.interrupts}
-        elif self._is_own_graph:
-            # What each node returned is not kept, so the graph is reported as LangGraph reports a subgraph.
+        elif self._is_own_graph and not self._has_updates:
+            # What each node returned was not kept, so the graph is reported as LangGraph reports a subgraph.
             yield 6, "updates", {self._run.workflow: state.values}
         if state.result != self._values or not self._messages:
             yield 7, "values", state.result
@@ -180,9 +187,9 @@ def _chunk(id: str, text: str, calls: Any = ()) -> dict[str, Any]:
 class Waiting(StreamingResponse):
     """The head goes at once and the result later. A client whose connection drops asks `Location` again."""
 
-    def __init__(self, service: Service, run_id: str, headers: dict[str, str]) -> None:
+    def __init__(self, client: Client, run_id: str, headers: dict[str, str]) -> None:
         super().__init__(self._body(), media_type="application/json", headers=headers)
-        self._service = service
+        self._service, self._caller = client.service, client.caller
         self._run_id = run_id
 
     async def _body(self) -> AsyncIterator[str]:
@@ -190,7 +197,7 @@ class Waiting(StreamingResponse):
         try:
             while not background.stopping.is_set():
                 await background.unless_stopping(service.runner.wait(self._run_id), HEARTBEAT_SECONDS)
-                if (state := await state_of(service, self._run_id)).run.status not in _GOING:
+                if (state := await state_of(service, self._caller, self._run_id)).run.status not in _GOING:
                     yield dumps(state.result)
                     return
                 yield "\n"

@@ -1,0 +1,49 @@
+"""An answer under review reaches its reviewers, and by no route its user."""
+
+import httpx
+import pytest
+from langgraph.graph import START, MessagesState, StateGraph
+
+from tests.server.support import serving
+from waypost import Agent, Workflow
+from waypost.testing import ScriptedModel
+
+MODES = ["values", "updates", "messages-tuple", "custom"]
+FORMS = {
+    "agent": lambda agent: agent,
+    "its graph": lambda agent: Workflow("desk", agent.graph()),
+    "a subgraph": lambda agent: Workflow(
+        "desk", StateGraph(MessagesState).add_node("inner", agent.graph().compile()).add_edge(START, "inner")
+    ),
+}
+
+
+async def showing(text, server, who, request):
+    """The addresses at which the caller finds the text."""
+    run, thread = request.run_id, f"/threads/t/runs/{request.run_id}"
+    api = [f"/api/runs/{run}{part}" for part in ("", "/events", "/stream", "/tool-calls")]
+    api += ["/api/runs", "/api/requests", f"/api/requests/{request.id}", "/threads/t", "/threads/t/state"]
+    api += [f"{thread}/join", f"{thread}/stream?{httpx.QueryParams({'stream_mode': MODES})}"]
+    pages = ["", f"/requests/{request.id}", f"/runs/{run}", f"/runs/{run}/stream", f"/chat/{run}"]
+    cookie, _ = await server.console(who)
+    replies = [await server.send(who, "GET", path) for path in api]
+    replies += [await server.http.get(f"/console{path}", headers=cookie) for path in pages]
+    assert who != "ann" or all(reply.status_code == 200 for reply in replies)
+    return [reply.url.path for reply in replies if text in reply.text]
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_a_user_gets_an_answer_only_once_it_is_approved(db, form):
+    agent = Agent("desk", model=ScriptedModel(["A hasty draft", "A fair reply"]), review=["answer"])
+    async with serving(db, [FORMS[form](agent)]) as server:
+        given = {"messages": [{"role": "user", "content": "Hello"}]}
+        body = {"assistant_id": "desk", "input": given, "stream_mode": MODES, "if_not_exists": "create"}
+        assert "hasty" not in str(await server.frames("ann", "POST", "/threads/t/runs/stream", body))
+        (first,) = await server.runner.pending()
+        assert await showing("hasty", server, "ann", first) == []
+        assert {"/api/requests", "/console"} <= set(await showing("hasty", server, "maria", first))
+
+        (second,) = (await server.runner.reject(first.id)).pending
+        await server.runner.approve(second.id)
+        assert await showing("hasty", server, "ann", first) == []
+        assert {f"/api/runs/{first.run_id}", "/threads/t"} <= set(await showing("A fair reply", server, "ann", first))

@@ -1,0 +1,99 @@
+"""A user's own graph, streamed through the server, beside the same graph streamed by LangGraph."""
+
+import asyncio
+import operator
+from typing import Annotated, TypedDict
+
+import httpx
+import pytest
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+from langgraph.config import get_stream_writer
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.pregel.remote import RemoteGraph
+
+from tests.models.loopback import Loopback, calls
+from tests.server.support import serving
+from waypost import Workflow
+
+THREAD = {"configurable": {"thread_id": "t"}}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+
+
+class Shown(TypedDict):
+    log: Annotated[list[str], operator.add]
+
+
+class Whole(Shown):
+    secret: str
+
+
+def fetch(state):
+    get_stream_writer()({"进度": 0.5})
+    return {"log": ["fetched"], "secret": "hidden"}
+
+
+async def store(state):
+    get_stream_writer()("storing")
+    return {"log": ["stored"]}
+
+
+PIPELINE = StateGraph(Whole, output_schema=Shown).add_sequence([fetch, store]).add_edge(START, "fetch").compile()
+
+
+async def test_updates_and_custom_chunks_are_langgraphs_own_and_survive_a_drop(db):
+    modes = ["updates", "custom"]
+    local = [each async for each in PIPELINE.astream({"log": []}, stream_mode=modes, output_keys=["log"])]
+    async with serving(db, [Workflow("pipeline", PIPELINE)]) as server:
+        remote = RemoteGraph("pipeline", client=server.sdk("admin"))
+        assert [each[:2] async for each in remote.astream({"log": []}, THREAD, stream_mode=modes)] == local
+        assert len(local) == 4 and "hidden" not in str(local)
+
+        (run,) = await server.runner.runs()
+        path = f"/threads/t/runs/{run.id}/stream?{httpx.QueryParams({'stream_mode': modes})}"
+        whole = await server.frames("admin", "GET", path)
+        assert [frame[1:] for frame in whole[1:]] == local
+        for number, (id, _, _) in enumerate(whole):
+            assert await server.frames("admin", "GET", path, last=id) == whole[number + 1 :]
+
+
+async def test_what_a_node_writes_arrives_while_it_still_runs(db):
+    heard = asyncio.Event()
+
+    async def slow(state):
+        get_stream_writer()("halfway")
+        await heard.wait()
+
+    async with serving(db, [Workflow("slow", StateGraph(Shown).add_node(slow).add_edge(START, "slow"))]) as server:
+        async with asyncio.timeout(30):
+            async for part in server.sdk("admin").runs.stream(None, "slow", input={"log": []}, stream_mode="custom"):
+                if part.data == "halfway":
+                    assert [run.phase for run in await server.runner.runs("running")] == ["slow"]
+                    heard.set()
+        assert heard.is_set()
+
+
+async def test_a_prebuilt_agents_tokens_come_once_and_in_order(db):
+    def look() -> str:
+        """Look."""
+        return "Rain"
+
+    answer = "It is raining, so take an umbrella."
+    with Loopback([calls(("look", {})), answer]) as provider:
+        model = ChatOpenAI(model="test", base_url=provider.url, api_key="none", streaming=True)
+        async with serving(db, [Workflow("prebuilt", create_agent(model, [look]))]) as server:
+            remote = RemoteGraph("prebuilt", client=server.sdk("ann"))
+            said = [each async for each in remote.astream(HELLO, THREAD, stream_mode="messages")]
+    assert [about["langgraph_node"] for _, about in said[:3]] == ["model", "tools", "model"]
+    assert [message["content"] for message, _ in said[:2]] == ["", "Rain"]
+    tokens = [message for message, _ in said[2:]]
+    assert len(tokens) > 2 and len({each["id"] for each in tokens}) == 1
+    assert "".join(each["content"] for each in tokens) == answer
+
+
+@pytest.mark.parametrize("reply", [("ai", "Hi"), [{"role": "assistant", "content": "Hi"}]])
+async def test_a_nodes_message_comes_once_in_whatever_form_it_is_returned(db, reply):
+    graph = StateGraph(MessagesState).add_node("greet", lambda _: {"messages": reply}).add_edge(START, "greet")
+    async with serving(db, [Workflow("greeter", graph)]) as server:
+        remote = RemoteGraph("greeter", client=server.sdk("ann"))
+        assert [each["content"] async for each, _ in remote.astream(HELLO, THREAD, stream_mode="messages")] == ["Hi"]
