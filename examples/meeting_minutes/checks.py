@@ -4,21 +4,34 @@ import re
 from collections.abc import Iterable, Sequence
 
 from examples.meeting_minutes.parts import Part
+from examples.meeting_minutes.people import attendee
 from examples.meeting_minutes.records import Item, Note, Source
 from examples.meeting_minutes.text import HAN, one_line, says, words
-from examples.meeting_minutes.transcript import Turn, attendee
+from examples.meeting_minutes.transcript import Turn
 
 NEARBY_TURNS = 2
 NEARBY_CHARACTERS = 240
 SMALL_TALK_WORDS = 40
 
 # These match the output of `words`, in which "I'll" is "i ll" and each hanzi stands alone.
-_PROMISE = re.compile(
-    r" (?:i (?:ll|will|can|shall|m going to|am going to|m gonna|m on it)(?! (?:t|not|never) )|let me(?! know)"
-    r"|leave it (?:to|with) me|我 (?:\S+ ){0,6}?(?<!不 )(?:来|去|会|负 责|处 理|跟 进|把)|交 给 我) "
+_I_WILL = (
+    r"i (?:ll|will|can|shall|m going to|am going to|m gonna|m on it)(?! (?:t|not|never) )|let me(?! know)"
+    r"|leave it (?:to|with) me|交 给 我"
 )
-_YES = re.compile(r" (?:yes|yeah|yep|sure|ok|okay|will do|of course|can do|好|行|可 以|没 问 题|收 到|嗯) ")
-_NO = re.compile(r" (?:no(?! problem)|not|cannot|can t|won t|不 行|不 能|不 了|没 空|没 时 间) ")
+_DOES = "(?:来|去|会|负 责|处 理|跟 进|把)"
+_WHEN = "今明后天周星期下这本个月底初上中午晚早之以前内在到号日点一二两三四五六七八九十"
+_HOW = "也就再先那边马立刻尽快可争取回头稍"
+_PROMISE = re.compile(rf" (?:{_I_WILL}|我 (?:\S+ ){{0,6}}?(?<!不 ){_DOES}) ")
+# With other words between 我 and the verb, the doer may be someone else: 我觉得李四来, 我们开会.
+_OWN_PROMISE = re.compile(rf" (?:{_I_WILL}|我 (?:(?:[{_WHEN}{_HOW}]|\d+) ){{0,10}}{_DOES}) ")
+_YES = re.compile(
+    r" (?:yes|yeah|yep|sure|ok|okay|will do|of course|can do"
+    r"|好(?! [像多久几])|行(?! [业政程])|可 以|没 问 题|收 到|嗯) "
+)
+_NO = re.compile(
+    r" (?:no(?! problem)|not(?! a problem)|nope|nah|cannot|\w+n t|不(?! [错客])|没(?! (?:问 题|事|关 系))) "
+)
+_CHANGES_A_DATE = "(?<! next)(?<! last)(?<! after)(?<! [上下十])"
 _ASKS = re.compile(r" (?:you|who|someone|anyone|你|您|谁) ")
 _DECIDES = re.compile(
     r"\bwe(?:'ve| have)? (?:decided|agreed)\b|\baction item\b|\bdecision is\b|(?<![没未])决定|就这么定|定了",
@@ -102,18 +115,18 @@ def _item(note: Note, turns: list[Turn], index: int, attendees: Sequence[str]) -
     if note.kind != "action":
         return item
     here = _around(_run_on(turns, index), note.quote)
-    before = turns[index - 1].text[-NEARBY_CHARACTERS:] if index else ""
+    before = words(turns[index - 1].text[-NEARBY_CHARACTERS:] if index else "")
     replies = turns[index + 1 : index + 1 + NEARBY_TURNS]
     named, due = _given(note.owner), _given(note.due)
     owner = named and attendee(named, attendees)
-    nearby = [here, before, *(reply.text[:NEARBY_CHARACTERS] for reply in replies)]
+    nearby = [here, before, *(words(reply.text[:NEARBY_CHARACTERS]) for reply in replies)]
     return item.model_copy(
         update={
             "owner": owner,
-            "owner_confirmed": bool(owner and _was_given_to(owner, turn, here, replies, attendees)),
+            "owner_confirmed": bool(owner and _was_given_to(owner, turn.speaker, before, here, replies, attendees)),
             "outsider": None if owner else named,
             "due": due,
-            "due_confirmed": bool(due and any(says(each, due) for each in nearby)),
+            "due_confirmed": bool(due and any(re.search(_CHANGES_A_DATE + words(due), each) for each in nearby)),
         }
     )
 
@@ -131,21 +144,30 @@ def _around(text: str, quote: str) -> str:
     return said[left:] if right < 0 else said[left : right + 1]
 
 
-def _was_given_to(owner: str, turn: Turn, here: str, replies: list[Turn], attendees: Sequence[str]) -> bool:
+def _was_given_to(
+    owner: str, speaker: str, before: str, here: str, replies: list[Turn], attendees: Sequence[str]
+) -> bool:
     """They took it on, said yes when asked, or were named and did not say no."""
-    if turn.speaker == owner:
-        return bool(_PROMISE.search(here) or (_YES.match(here) and not _NO.search(here) and not _ASKS.search(here)))
+    if speaker == owner:
+        was_asked = _is_named(owner, before, attendees) or _asks_anyone(before, attendees)
+        agrees = _YES.match(here) and not _NO.search(here) and not _ASKS.search(here)
+        return bool(_OWN_PROMISE.search(here) or (was_asked and agrees))
     reply = next((words(each.text[:NEARBY_CHARACTERS]) for each in replies if each.speaker == owner), "")
     if _NO.search(reply):
         return False
     if _is_named(owner, here, attendees):
         return True
-    is_open = _ASKS.search(here) and not any(_is_named(each, here, attendees) for each in attendees)
-    return bool(is_open and (_YES.match(reply) or _PROMISE.search(reply)))
+    return _asks_anyone(here, attendees) and bool(_YES.match(reply) or _OWN_PROMISE.search(reply))
+
+
+def _asks_anyone(text: str, attendees: Sequence[str]) -> bool:
+    return bool(_ASKS.search(text)) and not any(_is_named(each, text, attendees) for each in attendees)
 
 
 def _is_named(person: str, text: str, attendees: Sequence[str]) -> bool:
     """By the full name, or by a given name that is nobody else's."""
+    for longer in (each for each in attendees if says(each, person) and words(each) != words(person)):
+        text = text.replace(words(longer), " ")
     is_chinese = re.fullmatch(f"[{HAN}]{{3}}", person)
     given = person[1:] if is_chinese else re.split("[ (（]", person.partition(", ")[2] or person)[0]
     is_telling = given.casefold() not in _EVERYDAY_WORDS and attendee(given, attendees) == person

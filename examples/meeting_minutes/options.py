@@ -1,9 +1,11 @@
 """The pipeline's settings. Each is also a variable, such as `MINUTES_MODEL`."""
 
+from email.errors import InvalidHeaderDefect
+from email.policy import SMTP
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, HttpUrl, PositiveInt, Secret, SecretStr, ValidationError
+from pydantic import Field, HttpUrl, PositiveInt, Secret, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from waypost import InvalidInput, Models
@@ -24,6 +26,12 @@ class Options(BaseSettings):
     to: str = ""
     webhook: Secret[HttpUrl] | None = None
 
+    @field_validator("to")
+    @classmethod
+    def _holds_addresses(cls, to: str) -> str:
+        _addresses(to)
+        return to
+
     @classmethod
     def load(cls, **given: Any) -> "Options":
         """What is given, then the environment, then the defaults."""
@@ -32,7 +40,12 @@ class Options(BaseSettings):
         except ValidationError as error:
             first = error.errors()[0]
             name = str(first["loc"][0])
-            raise InvalidInput(f"The setting {name} (MINUTES_{name.upper()}) is wrong: {first['msg']}.") from None
+            cause = first["msg"].removeprefix("Value error, ")
+            raise InvalidInput(f"The setting {name} (MINUTES_{name.upper()}) is wrong: {cause}.") from None
+
+    @property
+    def addresses(self) -> list[str]:
+        return _addresses(self.to)
 
     @property
     def tokens(self) -> int:
@@ -47,3 +60,13 @@ class Options(BaseSettings):
             context_window=self.context_window,
             max_tokens=self.max_tokens,
         )
+
+
+def _addresses(to: str) -> list[str]:
+    try:
+        header = SMTP.header_factory("To", to.strip(", "))
+    except IndexError:  # How the parser meets an address that ends too soon.
+        header = None
+    if header is None or any(isinstance(defect, InvalidHeaderDefect) for defect in header.defects):
+        raise ValueError("give addresses such as ann@example.com, with plain commas between them")
+    return [str(address) for address in header.addresses]

@@ -21,9 +21,10 @@ from typing_extensions import TypedDict
 from examples.meeting_minutes import checks, delivery, markdown, merging, prompts
 from examples.meeting_minutes.options import Options
 from examples.meeting_minutes.parts import Part, clean, split
+from examples.meeting_minutes.people import attendee
 from examples.meeting_minutes.records import Gap, Item, Merge, Minutes, Notes
-from examples.meeting_minutes.text import one_line
-from examples.meeting_minutes.transcript import Language, attendee, load, parse
+from examples.meeting_minutes.text import one_line, words
+from examples.meeting_minutes.transcript import Language, load, parse
 from waypost import InvalidInput, Limits, ModelFailed, Models, Rejected, ToolError, Workflow, acall_model
 
 TRIES = 3
@@ -164,8 +165,8 @@ class Pipeline:
             return _report(part, replace(so_far, problems=[one_line(str(error))], failures=failures))
         items, problems = checks.check(reply.notes, part, meeting.attendees)
         # A model that mends one note may forget another, so what stood in an earlier try is kept.
-        places = {(item.kind, item.sources[0].turn) for item in items}
-        items += [item for item in so_far.items if (item.kind, item.sources[0].turn) not in places]
+        places = set(map(_place, items))
+        items += [item for item in so_far.items if _place(item) not in places]
         return _report(part, Progress(items, problems, so_far.failures + 1, "open" if problems else "done"))
 
     def ask(self, state: Job) -> dict[str, Any]:
@@ -240,7 +241,7 @@ class Pipeline:
 
     async def notify(self, state: State) -> Command[Literal["notify", "__end__"]]:
         text = {"markdown": state["markdown"]}
-        to = [address.strip() for address in self.options.to.split(",") if address.strip()]
+        to = self.options.addresses
         try:
             if self.post_minutes:
                 where = await self.post_minutes.ainvoke(text)
@@ -255,6 +256,10 @@ class Pipeline:
 
 def _report(part: Part, progress: Progress) -> dict[str, Any]:
     return {"progress": {str(part.number): progress}}
+
+
+def _place(item: Item) -> tuple[str, int, str]:
+    return item.kind, item.sources[0].turn, words(item.sources[0].quote)
 
 
 def _checklist(state: State) -> merging.Checklist:

@@ -4,15 +4,16 @@ import html
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import Literal
 
 import webvtt
 from webvtt.errors import MalformedCaptionError, MalformedFileError
 
-from examples.meeting_minutes.text import HAN, is_chinese, one_line, says, words
+from examples.meeting_minutes.people import attendee, is_speaker, listed
+from examples.meeting_minutes.text import is_chinese, one_line
 from waypost import InvalidInput
 
 MAX_BYTES = 5_000_000
@@ -20,26 +21,18 @@ MAX_HEADING = 1_000
 Language = Literal["en", "zh"]
 
 _TIME = r"(?P<time>(?:\d{1,2}[:：])?\d{1,3}[:：]\d{2})(?:[.,]\d{1,3})?"
-_NAME = r"(?P<name>[^:：]{1,60}?)"
+_NAME = r"(?P<bracket>[\[【])?(?P<name>[^:：]{1,60}?)(?(bracket)[\]】])"
 _BRACKETED = re.compile(rf"{_NAME} ?[(（\[] ?{_TIME} ?[)）\]] ?[:：]? ?(?P<text>.*)")  # Tencent Meeting
 _STAMPED = re.compile(rf"(?:{_NAME} )?{_TIME}(?P<text>)")  # Otter, Feishu Minutes
-_PLAIN = re.compile(
-    rf"(?:[-*•>] )?(?:[\[(（]?{_TIME}[\])）]? ?)?(?:\*\*)?{_NAME}(?:\*\*)? ?"
-    r"(?!(?<=\d)[:：]\d\d(?!\d))[:：](?!//)(?:\*\*)? ?(?P<text>.*)"
-)
+_LEAD = rf"(?:[-*•>] |\d{{1,4}}\. )?(?:[\[(（]?{_TIME}[\])）]? ?(?:[-–—|] )?)?(?:\*\*)?{_NAME}(?:\*\*)? ?"
+_SAID = r"[:：](?!//)(?:\*\*)? ?(?P<text>.*)"
+_PLAIN = re.compile(rf"{_LEAD}(?!(?<=\d)[:：]\d\d(?!\d)){_SAID}")
+_AFTER_A_KNOWN_NAME = re.compile(_LEAD + _SAID)  # `说话人1：10个人` has no time in it, if that is a speaker.
 _FOOTER = re.compile(r"Transcribed by \S+", re.IGNORECASE)
 _BODY_BEGINS = re.compile("文字[记記][录錄] ?[:：]?")
-_ATTENDEES = r"attendees|participants|present|参会人员?|参会者|与会人员?|出席人?员?"
-_LABEL = re.compile(
-    rf"{_ATTENDEES}|absent|apologies|date|time|title|subject|topic|meeting|location|agenda|duration|transcript"
-    r"|summary|keywords|notes?|actions?|action items?|decisions?|risks?|todo|next steps|ps"
-    r"|(step|option|item) \w"
-    r"|(会议)?(日期|时间|地点|主题|名称|议程)|关键词|缺席|备注|注意|结论|决定|风险|待办|比如|例如|首先|其次|另外|最后"
-    r"|第[一二三四五六七八九十][点个条步]?",
-    re.IGNORECASE,
-)
-_PROSE = re.compile(r"[!?;\"“，。！？；]|[我你的是了这们在]|如下|\b(?:at|by|is|are|to|the|we|it|this|until|about)\b")
 _VOICE = re.compile(r"<v(?:\.[^\s>]*)?\s+([^<>]*)>")
+# Only WebVTT's own tags: an export that does not escape `<5 days` or `<ann@example.com>` must keep them.
+_TAG = re.compile(r"</?(?:[bciuv]|ruby|rt|lang|font)(?:[. ][^<>]*)?>|<[\d:]+\.\d+>")
 
 
 @dataclass(frozen=True)
@@ -97,32 +90,18 @@ def parse(text: str) -> Transcript:
             "The transcript has no speech in a known shape. Give an export of Zoom, Teams, Otter, "
             "Tencent Meeting or Feishu Minutes, or lines like `Ann Lee: Let's start.`"
         )
-    listed = _listed(heading)
+    present = [name for line in heading for name in listed(line)]
     spelling: dict[str, str] = {}
     for turn in turns:
         if turn.speaker.casefold() not in spelling:
-            spelling[turn.speaker.casefold()] = attendee(turn.speaker, listed) or turn.speaker
+            spelling[turn.speaker.casefold()] = attendee(turn.speaker, present) or turn.speaker
     turns = [
         replace(turn, number=number, speaker=spelling[turn.speaker.casefold()]) for number, turn in enumerate(turns, 1)
     ]
-    attendees = [name for name in dict.fromkeys([*spelling.values(), *listed]) if name]
+    attendees = [name for name in dict.fromkeys([*spelling.values(), *present]) if name]
     language: Language = "zh" if is_chinese(" ".join(turn.text for turn in turns)) else "en"
-    heading = [line for line in heading if not _listed([line])]
+    heading = [line for line in heading if not listed(line)]
     return Transcript(turns, heading, attendees, language)
-
-
-def attendee(name: str, attendees: Sequence[str]) -> str | None:
-    """The one attendee whom a full name, or a part of one, can mean."""
-    exact = [each for each in attendees if words(each) == words(name)]
-    partly = [each for each in attendees if len(name) > 1 and says(each, name)]
-    found = exact or partly
-    return found[0] if len(found) == 1 else None
-
-
-def _listed(heading: list[str]) -> list[str]:
-    found = (re.fullmatch(rf"(?:{_ATTENDEES}) ?[:：](.*)", line, re.IGNORECASE) for line in heading)
-    names = (name.strip(" .。") for each in found if each for name in re.split("[,;，；、]| and ", each[1]))
-    return [name for name in names if name]
 
 
 def _from_json(text: str) -> list[Turn]:
@@ -154,12 +133,12 @@ def _from_webvtt(lines: list[str]) -> list[Turn]:
     for cue, line in zip(cues, _cue_lines(lines), strict=True):
         before, *voiced = _VOICE.split(cue.raw_text)
         for voice, raw in zip(["", *voiced[::2]], [before, *voiced[1::2]], strict=True):
-            if text := one_line(html.unescape(re.sub(r"</?[A-Za-z\d][^<>]*>", "", raw))):
+            if text := one_line(html.unescape(_TAG.sub("", raw))):
                 turn = Turn(0, one_line(html.unescape(voice)), text, _clock(cue.start.partition(".")[0]), line)
                 said.append((turn, None if voice else _PLAIN.fullmatch(text)))
     seen = Counter(named["name"] for _, named in said if named)
     return [
-        replace(turn, speaker=named["name"], text=named["text"]) if named and _is_speaker(named["name"], seen) else turn
+        replace(turn, speaker=named["name"], text=named["text"]) if named and is_speaker(named["name"], seen) else turn
         for turn, named in said
     ]
 
@@ -170,7 +149,7 @@ def _cue_lines(lines: list[str]) -> list[int]:
     is_inside = False
     for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True), 1):
         if "-->" in line:
-            is_readable = webvtt.vtt.WebVTTCueBlock.is_valid([line])
+            is_readable = bool(webvtt.from_string(f"WEBVTT\n\n{line}\n-").captions)
             found.append(number)
         else:
             is_readable = is_inside or "-->" in following or line.startswith(("WEBVTT", "NOTE", "STYLE", "REGION"))
@@ -188,9 +167,12 @@ def _from_lines(lines: list[str]) -> tuple[list[Turn], list[str]]:
     starts = max((_starts(lines, body, shape) for shape in (_BRACKETED, _STAMPED, _PLAIN)), key=len)
     if not starts:
         return [], []
-    speakers = {found["name"] for found in starts.values()}
-    for index in range(min(starts), len(lines)):  # A line that was typed into an export, with no time.
-        if index - 1 not in starts and (typed := _PLAIN.fullmatch(lines[index])) and typed["name"] in speakers:
+    starts = _below_heading(starts, lines)
+    first = min(starts)
+    known = {found["name"] for found in starts.values()} | {name for line in lines[:first] for name in listed(line)}
+    for index in range(first, len(lines)):  # A known name begins a turn in any shape, as in a line that was typed in.
+        is_first_words = index - 1 in starts and not starts[index - 1]["text"]
+        if not is_first_words and (typed := _AFTER_A_KNOWN_NAME.fullmatch(lines[index])) and typed["name"] in known:
             starts.setdefault(index, typed)
     order = sorted(starts)
     turns = []
@@ -205,6 +187,21 @@ def _from_lines(lines: list[str]) -> tuple[list[Turn], list[str]]:
     return turns, heading
 
 
+def _below_heading(starts: dict[int, re.Match[str]], lines: list[str]) -> dict[int, re.Match[str]]:
+    """Without the fields that only look like the first turns: `Project: Apollo` above the attendees, `Chair: Ann`."""
+    roll = next((index for index, line in enumerate(lines) if listed(line)), -1)
+    seen = Counter(found["name"] for found in starts.values())
+    people = listed(lines[roll]) if roll >= 0 else list(seen)
+
+    def is_field(start: tuple[int, re.Match[str]]) -> bool:
+        index, found = start
+        if found["time"] or found["text"].endswith(tuple(".!?。！？")):
+            return False
+        return (index < roll and seen[found["name"]] == 1) or bool(attendee(found["text"], people))
+
+    return dict(dropwhile(is_field, starts.items())) or starts
+
+
 def _starts(lines: list[str], body: int, shape: re.Pattern[str]) -> dict[int, re.Match[str]]:
     """The lines that begin a turn, if the transcript has this shape."""
     found = {i: match for i in range(body, len(lines)) if (match := shape.fullmatch(lines[i]))}
@@ -213,7 +210,7 @@ def _starts(lines: list[str], body: int, shape: re.Pattern[str]) -> dict[int, re
     candidates, latest = list(found.items()), ""
     for position, (index, match) in enumerate(candidates):
         name = match["name"]
-        if name and not _is_speaker(name, seen, shape is _BRACKETED):
+        if name and not is_speaker(name, seen, shape is _BRACKETED):
             continue
         if shape is _STAMPED:
             # "Friday 10:30" is speech or a title if it stands right under a speaker, or out of time's order.
@@ -226,21 +223,6 @@ def _starts(lines: list[str], body: int, shape: re.Pattern[str]) -> dict[int, re
             latest = time
         starts[index] = match
     return starts
-
-
-def _is_speaker(name: str, seen: Counter[str], is_certain: bool = False) -> bool:
-    """Whether the words before a colon or a time are a name, and not a label or the start of a sentence."""
-    if _LABEL.fullmatch(name.strip("#* ")) or not re.search(r"[^\W\d_]|\d{3}.?\d{4}", name):
-        return False
-    bare = re.sub(r" ?[(（].*[)）]$", "", name)
-    if is_certain or (seen[name] > 1 and not re.search("[!?，。！？]", bare)):
-        return True
-    parts = bare.split()
-    if not parts or name[0] == "#" or _PROSE.search(bare) or re.search(r"\d[-/年]\d+[-/月]\d", bare):
-        return False
-    if re.search(f"[{HAN}]", bare):
-        return len(bare) <= 20
-    return len(parts) <= 2 if bare.islower() else len(parts) <= 6 and not parts[-1].islower()
 
 
 def _clock(time: str) -> str:

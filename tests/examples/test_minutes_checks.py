@@ -36,12 +36,38 @@ def item(turn, text, kind="action", **more):
         ("张三：小梅，你来 send the list。\n李小梅：好。", "小梅", "李小梅", True),
         ("张三：我周五之前去 send the list。\n李小梅：好。", "张三", "张三", True),
         ("张三：我不会 send the list。\n李小梅：好。", "张三", "张三", False),
+        ("Ann: Raj, can you send the list?\nRaj: Sorry, I don't have time.", "Raj", "Raj", False),
+        ("Ann: Raj, can you send the list?\nRaj: Nope.", "Raj", "Raj", False),
+        ("Ann: Okay, we must send the list.\nRaj: Hm.", "Ann", "Ann", False),
+        ("张三：李四，你来 send the list。\n李四：我不负责这个。", "李四", "李四", False),
+        ("张三：李四，你来 send the list。\n李四：没问题。", "李四", "李四", True),
+        ("张三：谁来 send the list？\n李四：好像是王五。", "李四", "李四", False),
+        ("张三：我觉得李四来 send the list 比较好。\n李四：嗯。", "张三", "张三", False),
+        ("张三：我们下次开会再 send the list。\n李四：嗯。", "张三", "张三", False),
+        ("李四：张三丰，你来 send the list。\n张三：嗯。\n张三丰：好。", "张三", "张三", False),
     ],
 )
 def test_an_owner_is_an_attendee_and_is_confirmed_only_if_that_was_said(text, given, owner, confirmed):
     [action], _ = checked(text, note("action", 1, "send the list", owner=given))
     assert (action.owner, action.owner_confirmed) == (owner, confirmed)
     assert action.outsider == (None if owner else given)
+
+
+@pytest.mark.parametrize(
+    ("before", "confirmed"),
+    [("Raj, will you?", True), ("Can someone do it?", True), ("Mia, will you?", False), ("Sales are up.", False)],
+)
+def test_a_yes_confirms_only_whoever_was_asked(before, confirmed):
+    text = f"Ann: {before}\nRaj: Okay, the list goes out today.\nMia: Hm."
+    [action], _ = checked(text, note("action", 2, "the list goes out", owner="Raj"))
+    assert action.owner_confirmed is confirmed
+
+
+@pytest.mark.parametrize(("said", "due"), [("next Friday", "Friday"), ("下周五", "周五"), ("二十五号", "五号")])
+def test_the_end_of_a_date_is_not_that_date(said, due):
+    notes = [note("action", 1, "send the list", due=each) for each in (due, said)]
+    actions, _ = checked(f"Ann: I'll send the list {said}.", *notes)
+    assert [action.due_confirmed for action in actions] == [False, True]
 
 
 @pytest.mark.parametrize(

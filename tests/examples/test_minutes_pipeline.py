@@ -16,6 +16,7 @@ from examples.meeting_minutes.pipeline import build
 from examples.meeting_minutes.records import Minutes, Notes
 from examples.meeting_minutes.text import says
 from tests.examples.minutes_kit import (
+    NO_MERGE,
     SAMPLES,
     WEEKLY,
     WEEKLY_NOTES,
@@ -25,7 +26,7 @@ from tests.examples.minutes_kit import (
     note,
     pipeline,
 )
-from waypost import ModelFailed, Runner
+from waypost import InvalidInput, ModelFailed, Runner
 from waypost.testing import ScriptedModel
 
 GIVEN = {"transcript": WEEKLY, "name": "weekly"}
@@ -138,6 +139,24 @@ def test_a_model_is_told_what_was_wrong_and_keeps_what_was_right(runner):
         "The pre-order launch.",
         "The launch moves to 12 May.",
     ]
+
+
+def test_a_second_try_that_forgets_one_of_a_turns_two_notes_loses_neither(runner):
+    one, other = note("risk", 6, "contract ends in June", "It ends."), WEEKLY_NOTES.notes[3]
+    script = [Notes(notes=[one, other, INVENTED.notes[1]]), Notes(notes=[one]), NO_MERGE]
+    minutes = runner.run(pipeline(script), GIVEN).pending[0].args["minutes"]
+    assert [each["text"] for each in minutes["risks"]] == [one.text, other.text]
+
+
+@pytest.mark.parametrize("to", ["a@example.test; b@example.test", "a@example.test，b@example.test", "a@", "bob"])
+def test_addresses_that_a_mail_cannot_hold_are_refused_before_any_work(to):
+    with pytest.raises(InvalidInput, match=r"MINUTES_TO.*commas"):
+        Options.load(to=to)
+
+
+def test_an_address_may_have_a_name_with_a_comma():
+    options = Options.load(to='"Lee, Ann" <ann@example.test>, 张三 <san@example.test>,')
+    assert options.addresses == ['"Lee, Ann" <ann@example.test>', "张三 <san@example.test>"]
 
 
 @pytest.mark.parametrize("reply", [INVENTED, "No JSON here.", Notes(notes=[])])

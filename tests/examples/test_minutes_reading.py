@@ -44,6 +44,30 @@ def test_a_first_name_is_the_one_listed_attendee_who_has_it():
     assert transcript.attendees == ["Ann Lee", "Raj", "Raj Patel", "Raj Rao"]
 
 
+@pytest.mark.parametrize(
+    ("heading", "attendees"),
+    [
+        ("参会人：张三 李四 王五", ["张三", "李四", "王五"]),
+        ("参会人员：张三、李四和王五", ["张三", "李四", "王五"]),
+        ("参会人：张三（产品、主持）、李四、王和平、周和", ["张三（产品、主持）", "李四", "王和平", "周和"]),
+        ("参会人：张三丰、李四", ["张三", "李四", "张三丰"]),
+        ("主持人：张三\n项目：预订\n参会人：张三、李四、王五\n记录人：李四", ["张三", "李四", "王五"]),
+        ("Attendees: Ann Lee (PM, chair), Raj Patel & Tom Berg", ["Ann Lee (PM, chair)", "Raj Patel", "Tom Berg"]),
+        ("Attendees: Lee, Ann <ann@example.test>; Patel, Raj <raj@example.test>", ["Lee, Ann", "Patel, Raj"]),
+        ("**Attendees:** Ann Lee, Raj Patel, and Tom Berg", ["Ann Lee", "Raj Patel", "Tom Berg"]),
+        ("Project: Apollo\nAttendees: Ann Lee, Raj Patel\nChair: Ann", ["Ann Lee", "Raj Patel"]),
+    ],
+)
+def test_attendees_are_read_as_people_list_them(heading, attendees):
+    transcript = parse(heading + ("\nAnn: Hi.\nRaj: Hello." if heading.isascii() else "\n张三：开始。\n李四：好。"))
+    assert transcript.attendees == attendees
+    assert [turn.speaker for turn in transcript.turns] == attendees[:2]
+
+
+def test_a_line_about_participants_does_not_turn_earlier_speech_into_a_heading():
+    assert said("Ann: Hello.\nRaj: Who came?\nParticipants: twelve\nMia: Good.")[0] == ("Ann", "Hello.")
+
+
 def test_a_heading_is_no_speaker_and_names_the_silent_attendees():
     transcript = parse("Date: 20 April\n" + WEEKLY)
     assert transcript.attendees == ["Ann Lee", "Raj Patel", "Mia Costa", "Tom Berg"]
@@ -87,6 +111,19 @@ def test_a_colon_in_speech_begins_no_turn(line):
         ),
         ("WEBVTT\n\n0:0:1.5 --> 0:0:2.0\n<v A>1 &lt; 2</v><v B>Yes", [("A", "1 < 2"), ("B", "Yes")]),
         ("WEBVTT\n\n00:01.000 --> 00:02.000\nthe thing is: no", [("", "the thing is: no")]),
+        (
+            "WEBVTT\n\n00:01.000 --> 00:02.000\nAnn: <i>In</i> <5 days,<00:01.500> for >2, ask <ann@example.test>",
+            [("Ann", "In <5 days, for >2, ask <ann@example.test>")],
+        ),
+        ("[Ann Lee] 10:00:02\nHi.\n\n[Raj] 10:00:09\nYo.", [("Ann Lee", "Hi."), ("Raj", "Yo.")]),
+        ("【张三】：开始。\n【李四】：好。", [("张三", "开始。"), ("李四", "好。")]),
+        ("00:01:02 - Ann: Hi.\n00:01:09 - Raj: Yo.", [("Ann", "Hi."), ("Raj", "Yo.")]),
+        ("1. Ann: Hi.\n2. Raj: Yo.", [("Ann", "Hi."), ("Raj", "Yo.")]),
+        (
+            "说话人1：开始。\n说话人2：几个人？\n说话人1：10个人。",
+            [("说话人1", "开始。"), ("说话人2", "几个人？"), ("说话人1", "10个人。")],
+        ),
+        ("参会人：张三、王在田\n张三：开始。\n王在田：好。", [("张三", "开始。"), ("王在田", "好。")]),
         (json.dumps({"meeting_transcripts": [{"speaker": "A", "content": "\x1b[2JHi"}]}), [("A", "Hi")]),
     ],
 )
@@ -105,6 +142,9 @@ def test_names_are_read_as_people_and_tools_write_them(text, expected):
         (b"1\n00:00:01,000 --> 00:00:02,000\nAnn: Hi", "does not begin with WEBVTT"),
         (b"WEBVTT\n\n00:01.000 --> 00:02.000\nAnn: Hi\n\nlost words", "Line 6 .* no cue"),
         (b"WEBVTT\n\n00:01,000 --> 00:02,000\nAnn: Hi", "Line 3 .* no cue"),
+        (b"WEBVTT\n\n75:01.000 --> 75:02.000\nAnn: Hi", "Line 3 .* no cue"),
+        (b"[10:02 AM] Ann: Hi\n[10:03 AM] Raj: Yo\n[10:04 AM] Ann: Bye", "known shape"),
+        (b"Ann 2026-04-20 10:00:02\nHi\nRaj 2026-04-20 10:00:12\nYo\nAnn 2026-04-20 10:00:22\nBye", "known shape"),
         (b'{"meeting_transcripts": [{"speaker": "A"}]}', "Utterance 1 needs"),
         (b'{"meeting_transcripts": [', "not valid JSON"),
         pytest.param(b"a" * (MAX_BYTES + 1), "over 5,000,000 bytes", id="huge"),

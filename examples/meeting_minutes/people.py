@@ -1,0 +1,66 @@
+"""People's names: which words are one, who is listed as present, and whom a short name means."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from examples.meeting_minutes.text import HAN, says, words
+
+_ATTENDEES = r"attendees|participants|present|参会人员?|参会者|与会人员?|出席人?员?"
+_ROLL = re.compile(rf"[-#* ]*(?:{_ATTENDEES})[* ]*[:：][* ]*(.*)", re.IGNORECASE)
+_LABEL = re.compile(
+    rf"{_ATTENDEES}|absent|apologies|date|time|title|subject|topic|meeting|location|agenda|duration|transcript"
+    r"|summary|keywords|notes?|actions?|action items?|decisions?|risks?|todo|next steps|ps"
+    r"|(step|option|item) \w"
+    r"|(会议)?(日期|时间|地点|主题|名称|议程)|关键词|缺席|备注|注意|结论|决定|风险|待办|比如|例如|首先|其次|另外|最后"
+    r"|第[一二三四五六七八九十][点个条步]?",
+    re.IGNORECASE,
+)
+_PROSE = re.compile(r"[!?;\"“，。！？；]|[我你的是了这们在]|如下|\b(?:at|by|is|are|to|the|we|it|this|until|about)\b")
+_DATE_OR_HOUR = re.compile(r"\d[-/年]\d+[-/月]\d|^[AP]M[\] ]")
+_OUTSIDE_BRACKETS = r"(?![^(（]*[)）])"
+# 和 and a space are also found inside a name, as in 王和平 and 张 三, so they need two hanzi on each side.
+_BETWEEN_NAMES = rf"[;，；、]|,? (?:and|&) |(?<=[{HAN}][{HAN})）])[ 和](?=[{HAN}]{{2}})"
+
+
+def listed(line: str) -> list[str]:
+    """The names on a line such as `Attendees: Ann Lee, Raj Patel`. Any other line has none."""
+    if not (roll := _ROLL.fullmatch(line)):
+        return []
+    names = re.sub(r" ?<[^<>]*@[^<>]*>", "", roll[1])
+    # Outlook puts semicolons between people, and a comma in each: `Lee, Ann; Patel, Raj`.
+    is_surname_first = ";" in names and all(each.count(",") <= 1 for each in names.split(";"))
+    between = _BETWEEN_NAMES if is_surname_first else f"{_BETWEEN_NAMES}|,"
+    found = (name.strip(" .。") for name in re.split(f"(?:{between}){_OUTSIDE_BRACKETS}", names))
+    return [name for name in found if name]
+
+
+def attendee(name: str, attendees: Sequence[str]) -> str | None:
+    """The one attendee whom a full name, or a part of one, can mean. 李明 is no part of 李明华."""
+    exact = [each for each in attendees if words(each) == words(name)]
+    partly = [each for each in attendees if len(name) > 1 and _is_part(name, each)]
+    found = exact or partly
+    return found[0] if len(found) == 1 else None
+
+
+def is_speaker(name: str, seen: Counter[str], is_certain: bool = False) -> bool:
+    """Whether the words before a colon or a time are a name, and not a label or the start of a sentence."""
+    bare = re.sub(r" ?[(（].*[)）]$", "", name)
+    if _LABEL.fullmatch(name.strip("#* ")) or _DATE_OR_HOUR.search(bare):
+        return False
+    if not re.search(r"[^\W\d_]|\d{3}.?\d{4}", name):
+        return False
+    if is_certain or (seen[name] > 1 and not re.search("[!?，。！？]", bare)):
+        return True
+    parts = bare.split()
+    if not parts or name[0] == "#" or _PROSE.search(bare):
+        return False
+    if re.search(f"[{HAN}]", bare):
+        return len(bare) <= 20
+    return len(parts) <= 2 if bare.islower() else len(parts) <= 6 and not parts[-1].islower()
+
+
+def _is_part(name: str, full: str) -> bool:
+    if re.fullmatch(f"[{HAN}]+", name):
+        return bool(re.search(f"{name}(?![{HAN}])", full))
+    return says(full, name)
