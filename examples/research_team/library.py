@@ -8,7 +8,8 @@ from waypost import InvalidInput, Tool, ToolError, tool
 MAX_BYTES = 2_000_000
 MAX_HITS = 20
 PAGE_CHARACTERS = 6_000
-_CITATION = re.compile(r"\[([^\[\]\n]+\.(?:md|txt)):(\d{1,9})(?:-(\d{1,9}))?\]", re.IGNORECASE)
+_LINES = r"(\d{1,9})(?: ?[-–] ?(\d{1,9}))?"
+_CITATION = re.compile(rf"([^\[\]\n]+?\.(?:md|txt))[:：] ?((?:{_LINES}(?:[,;，；、] ?|$))+)", re.IGNORECASE)
 
 
 class Library:
@@ -59,14 +60,16 @@ class Library:
         return "\n".join(page)
 
     def false_citation(self, text: str) -> str | None:
-        """What is wrong with the first `[name:line]` that points at nothing."""
-        for found in _CITATION.finditer(text):
-            try:
-                cited = self._lines(found[1])[int(found[2]) - 1 : int(found[3] or found[2])]
-            except ToolError as error:
-                return f"{found[0]} is no place: {error}"
-            if not "".join(cited).strip():
-                return f"{found[0]} is no place: nothing is written there. Cite the line that says it."
+        """What is wrong with the first `[name:line]` that points at nothing. Brackets may hold several."""
+        for brackets in re.findall(r"\[([^\[\]\n]+)\]", text):
+            for name, places, *_ in _CITATION.findall(brackets):
+                try:
+                    lines = self._lines(name)
+                except ToolError as error:
+                    return f"[{brackets}] is no place: {error}"
+                for first, last in ((int(a), int(b or a)) for a, b in re.findall(_LINES, places)):
+                    if not 1 <= first <= last <= len(lines) or not "".join(lines[first - 1 : last]).strip():
+                        return f"[{brackets}] is no place: nothing is written there. Cite the line that says it."
         return None
 
     def _is_document(self, name: str) -> bool:
@@ -86,3 +89,5 @@ class Library:
             return (self.folder / name).read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
         except UnicodeDecodeError:
             raise ToolError(f"{name} is not UTF-8 text. It must be saved as UTF-8 first.") from None
+        except OSError as error:
+            raise ToolError(f"{name} cannot be read: {error.strerror}.") from None

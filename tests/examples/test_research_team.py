@@ -1,12 +1,13 @@
 """The research team, with a scripted model."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from langchain_core.messages import convert_to_messages
 
 from examples.research_team.library import Library
-from examples.research_team.team import build
+from examples.research_team.team import DOCUMENTS, build
 from tests.models.loopback import Loopback, calls
 from waypost import InvalidInput, Runner, ToolError
 from waypost.testing import ScriptedModel, call
@@ -98,3 +99,27 @@ def test_what_a_search_or_a_page_leaves_out_is_said(library):
 def test_a_folder_without_documents_is_refused(tmp_path):
     with pytest.raises(InvalidInput, match=r"no \.md or \.txt documents"):
         build("openai:gpt-5", tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_false"),
+    [
+        ("[ovens.md:3-4] [ovens.md: 4] [ovens.md:3, 4] [ovens.md:4; budget.txt:2] [see below]", False),
+        ("[ovens.md：99]", True),
+        ("[ovens.md: 99]", True),
+        ("[ovens.md:4, 99]", True),
+        ("[ovens.md:4–99]", True),
+        ("[ovens.md:0-5]", True),
+        ("[ovens.md:4, budget.txt:99]", True),
+    ],
+)
+def test_a_citation_is_checked_however_a_model_writes_it(text, is_false):
+    assert bool(Library(DOCUMENTS).false_citation(text)) is is_false
+
+
+def test_a_document_that_cannot_be_opened_does_not_stop_a_search(library, monkeypatch):
+    def refuse(path, **_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(Path, "read_text", refuse)
+    assert library.search("预算") == ["Not searched: 预算.md cannot be read: Permission denied."]
