@@ -1,3 +1,5 @@
+from textwrap import indent
+
 import pytest
 
 from waypost import InvalidInput
@@ -44,6 +46,11 @@ def test_yaml_numbers_are_numbers_in_data_and_defaults_apply(tmp_path):
         ("&a [*a]", "levels"),
         (GOOD.replace("name: ", "name:\xa0"), "line 1: a no-break"),
         ("- name: [", "not valid YAML"),
+        (GOOD + "  tools: {t: {result: {note: Sorry, sold out}}}", "line 4: .*'sold out'.*comma"),
+        (GOOD.replace("x}", "[$1,200]}"), r"line 3: .*\$1,200.*quotes"),
+        (GOOD + "  roles: admin, clerk", r"roles: .*\[admin, clerk\]"),
+        (GOOD.replace("contains: x", r'matches: "\bpaid\b"'), "backspace"),
+        (GOOD.replace("contains: x", "matches: 'a{99999999999}'"), "not a regular expression"),
     ],
 )
 def test_a_case_that_could_mislead_is_refused(tmp_path, text, cause):
@@ -57,14 +64,34 @@ def test_a_broken_json_line_is_named(tmp_path):
         load(tmp_path, f"{line}\n{line.replace('expect', 'expct')}", "cases.jsonl")
 
 
-@pytest.mark.parametrize("before", ["", "# mine\n" + GOOD.rstrip(), "cases:\n" + GOOD])
+@pytest.mark.parametrize(
+    "before",
+    [
+        "",
+        "# mine\n" + GOOD.rstrip(),
+        "cases:\n" + GOOD,
+        "cases:\n" + indent(GOOD, "  "),
+        "\ufeff" + GOOD.replace("\n", "\r\n"),
+    ],
+)
 def test_appending_keeps_what_was_there(tmp_path, before):
     path = tmp_path / "cases.yaml"
-    path.write_text(before)
+    path.write_bytes(before.encode())
     case = Case(name="b", input="Order #1: no", context={"plan": "1.10", "n": 2}, expect={"answer": "007"})
     append_case(path, case)
-    assert path.read_text().startswith(before)
+    assert path.read_bytes().startswith(before.encode())
     assert load_cases(path)[-1] == case
+
+
+@pytest.mark.parametrize("value", [1e-7, 1e22, "a\x85b", "a\u2028b", "a\n\n  b\n", "1,000"])
+def test_an_appended_case_reads_back_the_same(tmp_path, value):
+    (path := tmp_path / "cases.yaml").write_text("cases:\n" + indent(GOOD, "  "))
+    append_case(path, case := Case(name="b", input="hi", context={"v": value}, expect={"contains": "x"}))
+    assert load_cases(path)[-1] == case
+
+
+def test_an_emoji_that_was_escaped_as_in_json_is_that_emoji(tmp_path):
+    assert load(tmp_path, GOOD.replace("hi", r'"\ud83d\ude00"'))[0].input == "😀"
 
 
 @pytest.mark.parametrize(
@@ -77,6 +104,9 @@ def test_appending_keeps_what_was_there(tmp_path, before):
         ("Paid 160", "60", False),
         ("Paid 60.50", "60", False),
         ("Paid 1,600", "600", False),
+        ("订单1042，100元已退", "1042", True),
+        ("订单1042，100元已退", "100", True),
+        ("Version 1.2.30", "1.2.3", False),
     ],
 )
 def test_contains_ignores_spelling_but_not_the_size_of_a_number(text, part, found):

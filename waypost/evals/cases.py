@@ -19,6 +19,12 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _names(value: Any) -> Any:
+    if isinstance(value, str) and re.search("[,，、]", value):
+        raise ValueError(f"it would be one name. For several, write a list: [{re.sub('[,，、] ?', ', ', value)}]")
+    return _listed(value)
+
+
 def _filled(text: str) -> str:
     if not folded(text):
         raise ValueError("it is empty. Fill it in, or remove it")
@@ -26,9 +32,11 @@ def _filled(text: str) -> str:
 
 
 def _pattern(text: str) -> str:
+    if "\b" in text:
+        raise ValueError(r"in double quotes, \b is a backspace. Write \\b")
     try:
         re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise ValueError(f"it is not a regular expression ({error})") from None
     return text
 
@@ -45,6 +53,7 @@ Text = Annotated[str, AfterValidator(_filled)]
 Word = Annotated[Text, AfterValidator(str.strip)]
 Some = Annotated[list[T], BeforeValidator(_listed)]
 """A list, or one item in place of it."""
+Names = Annotated[list[Word], BeforeValidator(_names)]
 Data = Annotated[Any, AfterValidator(as_data)]
 Input = Annotated[Any, AfterValidator(_input)]
 
@@ -87,10 +96,10 @@ class Expect(_Part):
     )
     in_order: bool = False
     others: Literal["none", "reads", "any"] | None = None
-    never: Some[Word] = []
+    never: Names = []
     max_turns: int | None = Field(default=None, gt=0)
     max_tokens: int | None = Field(default=None, gt=0)
-    scorers: Some[Word] = []
+    scorers: Names = []
     judge: Some[Text] = []
 
     @whole(mode="after")
@@ -164,10 +173,10 @@ class Case(_Exchange):
 
     name: Word
     note: str = ""
-    tags: Some[Word] = []
+    tags: Names = []
     workflow: Word | None = None
     user: Text | None = None
-    roles: Some[Word] = []
+    roles: Names = []
     context: Annotated[dict[str, Any], AfterValidator(lambda values: as_data(values, exact=True))] = {}
     memories: Some[Text] = []
     tools: dict[str, Annotated[Some[StandIn], Field(min_length=1)]] = {}

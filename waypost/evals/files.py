@@ -10,11 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from waypost.errors import InvalidInput
 from waypost.evals.cases import Case
-from waypost.evals.yaml_text import read_yaml
+from waypost.evals.yaml_text import read_yaml, write_yaml
 from waypost.plain import dumps, plain
 
 MAX_BYTES = 20_000_000
@@ -59,18 +57,19 @@ def append_case(path: str | PathLike[str], case: Case) -> None:
         documents = read_yaml(text, str(path))
         if documents and isinstance(documents[-1], dict):
             added = f"---\n{added}"
-    text += ("\n" if text and not text.endswith("\n") else "") + added
+    added = ("\n" if text and not text.endswith("\n") else "") + added
     try:
-        is_intact = _parse(text, path) == [*before, *_parse(added, path)]
+        is_intact = _parse(text + added, path) == [*before, *_parse(added, path)]
     except InvalidInput:
         is_intact = False
     if not is_intact:
         raise InvalidInput(f"The layout of {path} does not allow adding to its end. Use another file.")
-    write_text(path, text)
+    written = path.read_bytes().decode() if path.exists() else ""  # With its own line ends and byte-order mark.
+    write_text(path, written + (added.replace("\n", "\r\n") if "\r\n" in written else added))
 
 
 def as_yaml(case: Case) -> str:
-    return yaml.safe_dump([case.as_plain()], allow_unicode=True, sort_keys=False, width=100)
+    return write_yaml([case.as_plain()])
 
 
 def read_text(path: Path) -> str:
@@ -93,7 +92,7 @@ def write_text(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_text(text, encoding="utf-8", newline="")
             if path.is_file():
                 shutil.copymode(path, draft)
             draft.replace(path)

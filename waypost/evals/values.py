@@ -22,7 +22,7 @@ class Bare(str):
 def as_data(value: Any, *, exact: bool = False) -> Any:
     """Plain data, with bare numbers as numbers. With `exact`, one that would lose its spelling is refused."""
     if isinstance(value, Bare):
-        if exact and isinstance(value.value, float) and str(value.value) != value:
+        if exact and isinstance(value.value, float) and "e" not in value.lower() and str(value.value) != value:
             raise ValueError(f'{value} could be text or a number. Write "{value}" or {value.value}')
         return value.value
     if isinstance(value, dict):
@@ -51,7 +51,8 @@ def folded(text: str) -> str:
 
 def holds(text: str, part: str) -> bool:
     """Whether `part` is in `text`. A number is not found inside another: 5 is not in 15, 5.99 or 5,000."""
-    part = folded(part)
+    # A Chinese comma parts two numbers, and folding would make it look like the comma in 5,000.
+    text, part = (folded(re.sub("(?<=[0-9])，(?=[0-9])", ", ", each)) for each in (text, part))
     before = r"(?<!\d)(?<!\d\.)" + (r"(?!(?<=\d,)\d{3}(?!\d))") if part[0].isdigit() else ""
-    fraction = r"0*(?!\d)" if re.search(r"\d\.\d+$", part) else r"(?!\d|\.\d*[1-9]|,\d{3}(?!\d))"
-    return bool(re.search(before + re.escape(part) + (fraction if part[-1].isdigit() else ""), folded(text)))
+    fraction = r"0*(?!\d)" if re.search(r"(?<![\d.])\d+\.\d+$", part) else r"(?!\d|\.\d*[1-9]|,\d{3}(?!\d))"
+    return bool(re.search(before + re.escape(part) + (fraction if part[-1].isdigit() else ""), text))

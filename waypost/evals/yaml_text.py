@@ -1,4 +1,4 @@
-"""YAML read without its surprises: `no`, `007`, `12:30` and dates are text, and no tag builds an object."""
+"""YAML without its surprises: `no`, `007`, `12:30` and dates are text, and no tag builds an object."""
 
 import json
 import re
@@ -25,10 +25,21 @@ class _Loader(yaml.BaseLoader):
         return _TYPED if is_bare else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
+class _Dumper(yaml.SafeDumper):
+    """Escapes the next-line character, which would otherwise be read back as a space."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if "\x85" in value else style)
+
+
 class Located(dict[str, Any]):
     """A mapping that knows its first line."""
 
     line: int
+
+
+def write_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=100)
 
 
 def read_yaml(text: str, name: str) -> list[Any]:
@@ -70,13 +81,18 @@ class _Reading:
             return [self.value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self.mapping(node, depth)
-        return self.bare(node) if node.tag == _TYPED else node.value
+        if node.tag == _TYPED:
+            return self.bare(node)
+        # PyYAML leaves JSON's escape of an emoji as two halves.
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def mapping(self, node: yaml.MappingNode, depth: int) -> Located:
         own: dict[str, Any] = {}
         for key, item in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise self.error(key, "a key must be text. Put text with braces in quotes")
+            if node.flow_style and item.value == "" and ":" not in self.text[key.end_mark.index : item.end_mark.index]:
+                raise self.error(key, f"{key.value!r} has no value. If it is text with a comma, put it in quotes")
             if key.value in own:
                 raise self.error(key, f"{key.value} is given twice. Keep one, with a list if you need several")
             own[key.value] = self.value(item, depth + 1)
@@ -93,6 +109,8 @@ class _Reading:
         text, end = node.value, node.end_mark.index
         if lost := re.match(r" +(#[^\s#]+)", self.text[end : end + 200]):
             raise self.error(node, f"YAML drops {lost[1]} as a comment. Put the text in quotes, or a space after the #")
+        if text[-1:].isdigit() and (rest := re.match(r",[0-9]{3}(?![0-9])", self.text[end : end + 5])):
+            raise self.error(node, f"YAML cuts {text}{rest[0]} in two. Put it in quotes, or a space after the comma")
         if text in ("", "~", "null", "Null", "NULL"):
             return None
         if text in ("true", "True", "TRUE", "false", "False", "FALSE") or _NUMBER.fullmatch(text):
