@@ -1,9 +1,13 @@
+import signal
 import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from tests.cli.support import finish, say, terminal
+import pexpect
+import pytest
+
+from tests.cli.support import COMMAND, PATIENCE, finish, say, terminal
 from tests.models.loopback import Loopback, calls
 
 PLAN = calls(("update_plan", {"steps": ["Refund"]}))
@@ -48,6 +52,20 @@ def test_on_a_terminal_the_amount_that_a_person_edits_is_paid_once(waypost):
         ("finished", None),
     ]
     waypost("demo", "--keep", "kept").refused("new folder")
+
+
+@pytest.mark.parametrize("ctrl_c", [signal.SIG_DFL, signal.SIG_IGN], ids=["foreground", "background job"])
+def test_a_terminated_demo_stops_and_leaves_nothing_behind(tmp_path, monkeypatch, ctrl_c):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    with pexpect.spawn(
+        COMMAND[0], [*COMMAND[1:], "demo"], timeout=PATIENCE, preexec_fn=lambda: signal.signal(signal.SIGINT, ctrl_c)
+    ) as child:
+        child.expect_exact("ater?")
+        child.kill(signal.SIGTERM)
+        assert finish(child) == 143
+    assert b"Traceback" not in child.before
+    assert list(scratch.iterdir()) == []
 
 
 def with_model(waypost, monkeypatch, *turns):

@@ -1,11 +1,15 @@
 """`waypost demo`."""
 
-from typing import Annotated
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from waypost.cli.common import By, NoInput, set_up_logging
+from waypost.cli.common import By, Exit, NoInput, set_up_logging
 from waypost.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from waypost.cli.story import Story
 
 
 def register(app: typer.Typer) -> None:
@@ -24,8 +28,6 @@ def demo(
 ) -> None:
     """Watch a refund survive a crash, and get paid once."""
     import asyncio
-    import signal
-    from contextlib import nullcontext
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
@@ -40,10 +42,28 @@ def demo(
         Path(keep).mkdir(parents=True, exist_ok=True)
     with nullcontext(keep) if keep else TemporaryDirectory(prefix="waypost-demo-") as folder:
         story = Story(Path(folder), settings.model, by, may_ask=not no_input, is_kept=bool(keep))
-        # Being terminated, like Ctrl-C, must still remove the folder and end the child.
-        before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        try:
-            code = asyncio.run(story.tell())
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        code = asyncio.run(_unless_terminated(story))
     raise typer.Exit(code)
+
+
+async def _unless_terminated(story: "Story") -> int:
+    """Being terminated, like Ctrl-C, must still remove the folder and end the child."""
+    import asyncio
+    import signal
+
+    telling = asyncio.create_task(story.tell())
+    terminated = asyncio.Event()
+
+    def stop() -> None:
+        if not terminated.is_set():
+            terminated.set()
+            telling.cancel()
+
+    with suppress(NotImplementedError):  # On Windows.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop)
+    try:
+        return await telling
+    except asyncio.CancelledError:
+        if terminated.is_set():
+            return Exit.TERMINATED
+        raise
