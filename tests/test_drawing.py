@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.runnables.graph import Graph
+from langgraph.graph import START, StateGraph
 
-from waypost import Agent, Runner, Team, tool
+from waypost import Agent, Runner, Team, Workflow, tool
 from waypost.drawing import graph_html, graph_svg, request_html, run_html
 from waypost.testing import ScriptedModel, call
 
@@ -126,3 +127,19 @@ def test_a_request_shows_all_of_its_arguments_and_only_the_verbs_that_fit(runner
     assert r"$2\u202e" in text
     unknown = Page(request_html(replace(request, kind="unknown_outcome"))).text
     assert set(re.findall(r"runner\.(\w+)", unknown)) == {"resolve"}
+
+
+def test_a_request_shows_the_characters_that_draw_nothing(runner):
+    [request] = runner.run("clerk", "Send it").pending
+    html = request_html(replace(request, args={"to": "an\u200bn\u200f\U000e0041"}))
+    assert r"an\u200bn\u200f\U000e0041" in Page(html).text
+
+
+def test_a_workflow_whose_messages_are_plain_data_is_shown(db):
+    nodes = StateGraph(dict)
+    nodes.add_node("talk", lambda state: {"messages": [MARKUP, {"role": "user", "content": "你好"}]})
+    nodes.add_edge(START, "talk")
+    with Runner(Workflow("plain", nodes.compile()), db=db) as runner:
+        page = Page(run_html(runner.run("plain", {"messages": []})))
+    conversation = page.text.partition("Conversation (2)")[2]
+    assert MARKUP in conversation and "你好" in conversation and "img" not in page.names

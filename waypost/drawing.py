@@ -3,7 +3,6 @@
 Everything is drawn in the colour of the text around it, so it suits light and dark pages alike.
 """
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -40,12 +39,17 @@ DECISIONS = {
         'resolve({id}, "abandon")',
     ),
 }
-# XML cannot hold most controls, and a direction override could make an amount read backwards.
-_HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_JOINERS = "\u200c\u200d"
+
+
+def _is_hidden(character: str) -> bool:
+    """XML cannot hold most controls, and a mark that draws nothing can hide text or make an amount read backwards."""
+    is_control = unicodedata.category(character) in ("Cc", "Cf", "Cs") or character in "\ufffe\uffff"
+    return is_control and character not in f"\t\n\r{_JOINERS}"
 
 
 def _text(text: str) -> str:
-    return escape(_HIDDEN.sub(lambda found: ascii(found[0])[1:-1], text))
+    return escape("".join(ascii(each)[1:-1] if _is_hidden(each) else each for each in text))
 
 
 # Layout, after Sugiyama: put nodes in rows, order each row so that few edges cross, then straighten.
@@ -338,6 +342,8 @@ def _request(request: "Request") -> str:
 
 
 def _message(message: "BaseMessage") -> tuple[str, str]:
+    if not hasattr(message, "content"):  # A user's own graph may keep anything under `messages`.
+        return "Message", _lines(shorten(as_text(plain(message)), MAX_TEXT))
     speaker = {"human": "User", "ai": "Agent", "tool": message.name or "Tool"}.get(message.type, "System")
     said = [_lines(shorten(message.text, MAX_TEXT))] if message.text else []
     for call in getattr(message, "tool_calls", ()):
