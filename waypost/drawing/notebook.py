@@ -1,0 +1,121 @@
+"""Runs, requests and graphs as HTML for a notebook."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from waypost.drawing.svg import graph_svg
+from waypost.drawing.text import escaped
+from waypost.plain import as_text, plain, shorten
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
+    from langchain_core.runnables.graph import Graph
+
+    from waypost.records import Request, Run
+
+MAX_MESSAGES, MAX_TEXT = 30, 2_000
+STEP_MARKS = {"pending": "○", "running": "◐", "done": "●", "failed": "✕"}
+DECISIONS = {
+    "approval": ("approve({id})", 'reject({id}, reason="…")'),
+    "question": ('answer({id}, "…")', "reject({id})"),
+    "stuck": ("approve({id})", 'answer({id}, "…")', "reject({id})"),
+    "unknown_outcome": (
+        'resolve({id}, "happened", result="…")',
+        'resolve({id}, "retry")',
+        'resolve({id}, "abandon")',
+    ),
+}
+
+
+def _card(*parts: str) -> str:
+    # Without these classes, a notebook typesets whatever stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _code(value: Any) -> str:
+    return f"<code>{escaped(as_text(plain(value)))}</code>"
+
+
+def _lines(text: str) -> str:
+    return "<br>".join(escaped(line) for line in text.split("\n"))
+
+
+def _facts(rows: Iterable[tuple[str, str]]) -> str:
+    """A list of terms, each with its HTML. A notebook would align a table's text to the right."""
+    return "<dl>" + "".join(f"<dt>{escaped(term)}</dt><dd>{html}</dd>" for term, html in rows if html) + "</dl>"
+
+
+def _request(request: "Request") -> str:
+    is_open = request.state == "open"
+    title = request.kind.replace("_", " ").capitalize()
+    decided = f"{request.state} by {request.decided_by}" if request.decided_by else request.state
+    calls = ("runner." + call.format(id=f'"{request.id}"') for call in DECISIONS[request.kind])
+    expires = request.expires_at if is_open else None
+    facts = [
+        ("Worker", escaped(request.worker or "")),
+        ("Tool", _code(request.tool) if request.tool else ""),
+        # Never shortened: this is what a person approves.
+        ("Arguments" if request.tool else "Details", "" if request.args is None else _code(request.args)),
+        ("Reason", _lines(request.reason)),
+        ("Expires", f"{expires:%Y-%m-%d %H:%M:%S %Z}" if expires else ""),
+        ("Decide with", "<br>".join(map(_code, calls)) if is_open else ""),
+    ]
+    return f"<p><b>{title}</b> {_code(request.id)} · {escaped(decided)}</p>{_facts(facts)}"
+
+
+def _message(message: "BaseMessage") -> tuple[str, str]:
+    if not hasattr(message, "content"):  # A user's own graph may keep anything under `messages`.
+        return "Message", _lines(shorten(as_text(plain(message)), MAX_TEXT))
+    speaker = {"human": "User", "ai": "Agent", "tool": message.name or "Tool"}.get(message.type, "System")
+    said = [_lines(shorten(message.text, MAX_TEXT))] if message.text else []
+    for call in getattr(message, "tool_calls", ()):
+        said.append(f"calls {_code(call['name'])} {_code(shorten(as_text(plain(call['args'])), MAX_TEXT))}")
+    return speaker, "<br>".join(said)
+
+
+def _conversation(messages: "Sequence[BaseMessage]", *, unfolded: bool) -> str:
+    if not messages:
+        return ""
+    shown = messages[-MAX_MESSAGES:]
+    count = f"the last {len(shown)} of {len(messages)}" if len(shown) < len(messages) else len(shown)
+    summary = f"<summary>Conversation ({count})</summary>"
+    return f"<details{' open' if unfolded else ''}>{summary}{_facts(map(_message, shown))}</details>"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def run_html(run: "Run") -> str:
+    """A run for a notebook: its status, plan and usage, what it waits for, and its conversation."""
+    usage = run.usage
+    used = [
+        _counted(usage.model_calls, "model call"),
+        _counted(usage.tool_calls, "tool call"),
+        _counted(usage.tokens, "token"),
+        *([f"${usage.cost:.4f}"] if usage.cost else []),
+    ]
+    output = "" if run.output is None else shorten(as_text(plain(run.output)), MAX_TEXT)
+    facts = [
+        ("User", escaped(run.user or "")),
+        ("Plan", "<br>".join(f"{STEP_MARKS[s.state]} {escaped(s.title)} <i>{s.state}</i>" for s in run.plan)),
+        ("Output", _lines(output)),
+        ("Error", _lines(run.error or "")),
+        ("Usage", " · ".join(used)),
+    ]
+    return _card(
+        f"<p><b>{escaped(run.workflow)}</b> run {_code(run.id)} · <b>{escaped(run.status)}</b></p>",
+        _facts(facts),
+        *(f"<blockquote>{_request(request)}</blockquote>" for request in run.pending),
+        _conversation(run.messages, unfolded=not run.pending),
+    )
+
+
+def request_html(request: "Request") -> str:
+    """A request for a notebook, with the calls that decide it."""
+    return _card(_request(request))
+
+
+def graph_html(name: str, diagram: "Graph") -> str:
+    """An agent, a team or a workflow for a notebook."""
+    return _card(f'<p align="center"><b>{escaped(name)}</b></p>', graph_svg(diagram))
