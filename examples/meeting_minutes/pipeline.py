@@ -111,7 +111,7 @@ class Pipeline:
             raise InvalidInput("Give task, transcript and name as text, and attendees as a list.") from None
         path = Path(state.get("task") or "meeting")
         transcript = parse(load(self._confined(path)) if state.get("task") else state.get("transcript") or "")
-        given = [one_line(name) for name in state.get("attendees") or []]
+        given = dict.fromkeys(map(one_line, state.get("attendees") or []))
         silent = [name for name in given if name and not attendee(name, transcript.attendees)]
         name = one_line(state.get("name") or path.stem)
         parts = split([clean(turn) for turn in transcript.turns], self.options.tokens)

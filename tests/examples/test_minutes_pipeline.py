@@ -68,6 +68,11 @@ def test_a_chinese_meeting_gets_chinese_minutes(runner):
     assert expected in run.pending[0].args["markdown"]
 
 
+def test_a_silent_attendee_who_is_given_twice_is_one_person(runner):
+    [request] = runner.run(pipeline([WEEKLY_NOTES]), GIVEN | {"attendees": ["Zoe", "Tom", "Zoe"]}).pending
+    assert request.args["minutes"]["attendees"][3:] == ["Tom Berg", "Zoe"]
+
+
 def test_rejected_minutes_are_neither_saved_nor_sent(runner):
     output = runner.reject(runner.run(pipeline([WEEKLY_NOTES]), GIVEN).pending[0].id).result()
     assert (output["saved"], output["notified"], Path("minutes").exists()) == (None, None, False)
