@@ -4,6 +4,8 @@
 
 Everything is on loopback and SQLite. The model is scripted, and takes 200 ms a call. Each run makes three
 model calls, a read and a write. The stored runs behind the listings are rows without messages or events.
+Runs whose write is in doubt finish only once it is settled, and that time is given apart. The daily chart keeps its
+totals of earlier days, so its median is of views that find them, and the view that counts them is given apart.
 """
 
 import argparse
@@ -51,6 +53,7 @@ script = [lambda p: call("get_order", order=order(p)), lambda p: call("pay", ord
 support = Agent("support", model=ScriptedModel(script, by_turn=True, delay=0.2), tools=[get_order, pay])
 '''
 
+CHART = "Console: daily chart"
 LISTINGS = {
     "Inbox": "/api/requests",
     "One user's inbox": "/api/requests?user=user1",
@@ -59,7 +62,7 @@ LISTINGS = {
     "Runs of a rare workflow": "/api/runs?workflow=rare",
     "Console: inbox": "/console",
     "Console: runs": "/console/runs",
-    "Console: daily chart": "/console/usage",
+    CHART: "/console/usage",
 }
 TOKEN = secrets.token_urlsafe(24)
 CONNECTIONS = 50
@@ -149,6 +152,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
                     reply = await http.post(f"/api/requests/{request['id']}/resolve", json={"outcome": outcome})
                     reply.raise_for_status()
         await settled()
+        settling = time.monotonic() - began - after
     rows = await db.read(lambda tx: tx.all("SELECT id FROM runs WHERE status = 'completed'"))
     db.close()
     payments = Counter(paid.read_text().split())
@@ -159,6 +163,7 @@ async def load(folder: Path, runs: int) -> dict[str, Any]:
         "Unfinished at the kill": runs - at_kill["completed"],
         "Seconds of work before and after the kill": f"{before:.1f} + {after:.1f}",
         "Writes in doubt, settled through the inbox": in_doubt,
+        "Seconds to settle those and finish their runs": round(settling, 1),
         "Runs lost": runs - len(set(accepted.values()) & {row["id"] for row in rows}),
         "Writes missing": runs - len(payments),
         "Writes repeated": sum(payments.values()) - len(payments),
@@ -214,6 +219,8 @@ async def listings(folder: Path, sizes: list[int], repeats: int) -> dict[str, li
                     (await http.get(path)).raise_for_status()
                     taken.append(1000 * (time.perf_counter() - began))
             found[name] = [statistics.median(taken) for taken in times]
+            if name == CHART:
+                found[f"{name}, its first view (one request)"] = [taken[0] for taken in times]
         for http in clients:
             await http.aclose()
         return found
