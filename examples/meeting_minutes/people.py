@@ -8,6 +8,7 @@ from examples.meeting_minutes.text import HAN, says, words
 
 _ATTENDEES = r"attendees|participants|present|参会人员?|参会者|与会人员?|出席人?员?"
 _ROLL = re.compile(rf"[-#* ]*(?:{_ATTENDEES})[* ]*[:：][* ]*(.*)", re.IGNORECASE)
+_BULLET = re.compile(r"(?:[-*•·] ?|\d{1,3}(?:[.)] |、))([^:：]{1,60})")
 _LABEL = re.compile(
     rf"{_ATTENDEES}|absent|apologies|date|time|title|subject|topic|meeting|location|agenda|duration|transcript"
     r"|summary|keywords|notes?|actions?|action items?|decisions?|risks?|todo|next steps|ps"
@@ -33,6 +34,19 @@ def listed(line: str) -> list[str]:
     between = _BETWEEN_NAMES if is_surname_first else f"{_BETWEEN_NAMES}|,"
     found = (name.strip(" .。") for name in re.split(f"(?:{between}){_OUTSIDE_BRACKETS}", names))
     return [name for name in found if name]
+
+
+def with_roll_joined(lines: Sequence[str]) -> list[str]:
+    """Names that are bulleted under a bare `Attendees:` move up onto that line. Every line keeps its number."""
+    joined, roll = list(lines), None
+    for index, line in enumerate(lines):
+        if (found := _ROLL.fullmatch(line)) and not found[1]:
+            roll = index
+        elif roll is not None and (item := _BULLET.fullmatch(line)):
+            joined[roll], joined[index] = f"{joined[roll]} {item[1]};", ""
+        elif line:
+            roll = None
+    return joined
 
 
 def attendee(name: str, attendees: Sequence[str]) -> str | None:

@@ -12,7 +12,7 @@ from typing import Literal
 import webvtt
 from webvtt.errors import MalformedCaptionError, MalformedFileError
 
-from examples.meeting_minutes.people import attendee, is_speaker, listed
+from examples.meeting_minutes.people import attendee, is_speaker, listed, with_roll_joined
 from examples.meeting_minutes.text import is_chinese, one_line
 from waypost import InvalidInput
 
@@ -84,7 +84,7 @@ def parse(text: str) -> Transcript:
             f"Line {cue} is a subtitle's timing, but the file does not begin with WEBVTT. Export it as .vtt."
         )
     else:
-        turns, heading = _from_lines(lines)
+        turns, heading = _from_lines(with_roll_joined(lines))
     if not any(turn.text for turn in turns):
         raise InvalidInput(
             "The transcript has no speech in a known shape. Give an export of Zoom, Teams, Otter, "

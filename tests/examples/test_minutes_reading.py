@@ -56,6 +56,8 @@ def test_a_first_name_is_the_one_listed_attendee_who_has_it():
         ("Attendees: Lee, Ann <ann@example.test>; Patel, Raj <raj@example.test>", ["Lee, Ann", "Patel, Raj"]),
         ("**Attendees:** Ann Lee, Raj Patel, and Tom Berg", ["Ann Lee", "Raj Patel", "Tom Berg"]),
         ("Project: Apollo\nAttendees: Ann Lee, Raj Patel\nChair: Ann", ["Ann Lee", "Raj Patel"]),
+        ("Attendees:\n\n- Ann Lee\n- Raj Patel\n- Berg, Tom\n", ["Ann Lee", "Raj Patel", "Berg, Tom"]),
+        ("参会人：\n1、张三\n2、李四\n3、王五", ["张三", "李四", "王五"]),
     ],
 )
 def test_attendees_are_read_as_people_list_them(heading, attendees):

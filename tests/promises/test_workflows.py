@@ -455,3 +455,10 @@ def test_state_outside_the_output_schema_stays_private(runner):
     )
     run = runner.run(Workflow("flow", graph.add_edge(START, "n")), {})
     assert runner.answer(run.pending[0].id, "done").output == {"task": "done"}
+
+
+@pytest.mark.parametrize(("kept", "said"), [([("ai", "Hi"), {"note": 1}, 7], [("ai", "Hi")]), (3, []), (None, [])])
+def test_a_runs_messages_are_messages_whatever_the_graph_keeps_under_that_name(runner, kept, said):
+    graph = StateGraph(dict).add_node("keep", lambda _: {"messages": kept}).add_edge(START, "keep")
+    run = runner.run(Workflow("w", graph), {})
+    assert run.status == "completed" and [(each.type, each.text) for each in run.messages] == said

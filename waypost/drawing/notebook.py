@@ -64,8 +64,6 @@ def _request(request: "Request") -> str:
 
 
 def _message(message: "BaseMessage") -> tuple[str, str]:
-    if not hasattr(message, "content"):  # A user's own graph may keep anything under `messages`.
-        return "Message", _lines(shorten(as_text(plain(message)), MAX_TEXT))
     speaker = {"human": "User", "ai": "Agent", "tool": message.name or "Tool"}.get(message.type, "System")
     said = [_lines(shorten(message.text, MAX_TEXT))] if message.text else []
     for call in getattr(message, "tool_calls", ()):

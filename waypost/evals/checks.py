@@ -52,7 +52,7 @@ def is_chat(run: Run) -> bool:
 
 def text_of(run: Run) -> str:
     if is_chat(run):
-        return str(getattr(run.messages[-1], "text", run.messages[-1]))
+        return str(run.messages[-1].text)
     return "" if run.output is None else as_text(plain(run.output))
 
 

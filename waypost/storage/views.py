@@ -3,13 +3,17 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from waypost.plain import loads
 from waypost.records import Content, Event, Request, Run, Step, ToolCall, Usage, moment
 from waypost.storage import blobs, requests
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import read_value, searchable
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
 
 Rebuild = Callable[[bytes, dict[str, bytes]], tuple[Any, Any]]
 """Turns a run's stored output into its value, and what was stored beside it."""
@@ -70,12 +74,23 @@ def fetch_content(tx: Tx, row: Row, rebuild: Rebuild) -> Callable[[], Content]:
     def decode() -> Content:
         output, extra = rebuild(stored, found) if stored else (None, {})
         if extra.get("is_state"):
-            return Content(list(output.get("messages", ())) if isinstance(output, dict) else [], output)
+            return Content(_as_messages(output.get("messages") if isinstance(output, dict) else None), output)
         # A message that was masked or edited comes again under the same id.
         messages = (blobs.decode_message(bytes(each["data"])) for each in said)
         return Content(list({message.id: message for message in messages}.values()), output)
 
     return decode
+
+
+def _as_messages(said: Any) -> "list[BaseMessage]":
+    """Without LangGraph's reducer, a graph's `messages` holds whatever its nodes put there."""
+    from langchain_core.messages import convert_to_messages
+
+    messages = []
+    for each in said if isinstance(said, list | tuple) else ():
+        with suppress(ValueError, TypeError, KeyError, NotImplementedError):
+            messages += convert_to_messages([each])
+    return messages
 
 
 def list_runs(tx: Tx, filters: dict[str, Any], before: Row | None, limit: int | None) -> list[Row]:

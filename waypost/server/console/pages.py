@@ -295,7 +295,7 @@ async def _chat_page(
     **more: Any,
 ) -> Response:
     values = await _of_run(service, caller, run_id, seen)
-    said = [each for each in values["run"].messages if hasattr(each, "text") and not is_note(each)]
+    said = [each for each in values["run"].messages if not is_note(each)]
     return await page(request, "chat.html", status, said=said, **values, **more)
 
 
