@@ -97,3 +97,12 @@ async def test_a_nodes_message_comes_once_in_whatever_form_it_is_returned(db, re
     async with serving(db, [Workflow("greeter", graph)]) as server:
         remote = RemoteGraph("greeter", client=server.sdk("ann"))
         assert [each["content"] async for each, _ in remote.astream(HELLO, THREAD, stream_mode="messages")] == ["Hi"]
+
+
+async def test_a_client_that_comes_a_moment_after_its_run_gets_every_token(server, monkeypatch):
+    monkeypatch.setattr("waypost.server.service.FOLLOW_SECONDS", 600)
+    client = server.sdk("ann")
+    run = await client.runs.create("t", "support", input=HELLO, stream_mode="messages-tuple", if_not_exists="create")
+    await server.runner.wait(run["run_id"])
+    parts = [part async for part in client.runs.join_stream("t", run["run_id"], stream_mode="messages-tuple")]
+    assert [part.data[0]["content"] for part in parts if part.event == "messages"] == ["You", " said:", " Hello", ""]

@@ -16,11 +16,15 @@ class Live:
 
     def __init__(self) -> None:
         self._followers: dict[str, dict[News, bool]] = defaultdict(dict)
+        self._early: dict[str, News] = {}
 
     @asynccontextmanager
     async def follow(self, run_id: str, *, tokens: bool) -> AsyncIterator[News]:
         """A queue that gets None whenever events were stored, and with `tokens` each token."""
         news: News = asyncio.Queue()
+        early = self._early.pop(run_id, None) if tokens else None
+        while early and not early.empty():
+            news.put_nowait(early.get_nowait())
         self._followers[run_id][news] = tokens
         try:
             yield news
@@ -28,6 +32,17 @@ class Live:
             del self._followers[run_id][news]
             if not self._followers[run_id]:
                 del self._followers[run_id]
+
+    @asynccontextmanager
+    async def stand_in(self, run_id: str) -> AsyncIterator[None]:
+        """Follow for someone who is on their way. They get the tokens that came before them."""
+        async with self.follow(run_id, tokens=True) as news:
+            self._early[run_id] = news
+            try:
+                yield
+            finally:
+                if self._early.get(run_id) is news:
+                    del self._early[run_id]
 
     async def wants_tokens(self, run_id: str) -> bool:
         return any(self._followers.get(run_id, {}).values())

@@ -53,6 +53,7 @@ async def start_run(
 async def start_and_stream_run(body: shapes.NewRun, service: Served, caller: Who, request: Request) -> Response:
     """Start a run, and stream its events and tokens. `Location` is where a dropped stream goes on."""
     run = await service.start(caller, **dict(body))
+    service.expect_follower(run.id)
     location = f"{request.scope.get('root_path', '')}/api/runs/{run.id}/stream"
     return streams.respond(streams.of_run(service.runner, caller, run, 0, True), {"Location": location})
 

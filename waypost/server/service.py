@@ -1,5 +1,6 @@
 """The runner as callers may use it. The API, the LangGraph protocol and the console all go through here."""
 
+import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Control = Literal["pause", "resume", "cancel"]
 
 PERIOD_SECONDS = 300
+FOLLOW_SECONDS = 5
 
 
 class Service:
@@ -91,6 +93,15 @@ class Service:
                 stream_mode=stream_mode,
             )
         return caller.view_of_run(run)
+
+    def expect_follower(self, run_id: str) -> None:
+        """A model streams only if someone follows when it is asked, and a client takes a moment to come."""
+
+        async def stand_in() -> None:
+            async with self.runner.services.live.stand_in(run_id):
+                await self.background.unless_stopping(asyncio.Event().wait(), FOLLOW_SECONDS)
+
+        self.runner.services.spawn(stand_in())
 
     async def run(self, caller: Caller, run_id: str, what: str = "run") -> Run:
         """A run that the caller may read. An approver may read one that has asked for a decision."""

@@ -1,6 +1,5 @@
 """The console's pages, and what their forms do."""
 
-import asyncio
 import re
 import secrets
 from typing import Annotated, Any, Literal, get_args
@@ -30,7 +29,6 @@ router = APIRouter(include_in_schema=False)
 
 PAGE = 25
 MAX_MEMORIES = 200
-FOLLOW_SECONDS = 3.0
 _STATIC_TYPES = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 Seen = Annotated[list[str] | None, Query(max_length=500)]
@@ -271,17 +269,11 @@ async def start(request: Request, service: Served, caller: Who, form: Form) -> R
         )
     except (InvalidInput, Forbidden, Throttled) as error:
         return await _start_page(request, service, problem_of(error).status, form, str(error))
-    return await _watch(request, service, run)
+    return _watch(request, service, run)
 
 
-async def _watch(request: Request, service: Service, run: Run) -> Response:
-    """A model streams only if someone follows when it is asked, and the browser takes a moment to come."""
-
-    async def stand_in() -> None:
-        async with service.runner.services.live.follow(run.id, tokens=True):
-            await service.background.unless_stopping(asyncio.Event().wait(), FOLLOW_SECONDS)
-
-    service.runner.services.spawn(stand_in())
+def _watch(request: Request, service: Service, run: Run) -> Response:
+    service.expect_follower(run.id)
     return go_to(request, f"/chat/{run.id}")
 
 
@@ -324,7 +316,7 @@ async def say(run_id: str, request: Request, service: Served, caller: Who, form:
         return await _chat_page(
             request, service, caller, last.id, None, problem.status, draft=text, error=problem.detail
         )
-    return await _watch(request, service, run)
+    return _watch(request, service, run)
 
 
 # Memories and usage

@@ -90,6 +90,10 @@ class NewRun(Body):
         return digest(plain([task, self.assistant_id, self.input])).encode() if task else None
 
     @property
+    def wants_tokens(self) -> bool:
+        return any(mode.startswith("messages") for mode in stream_modes(self.stream_mode))
+
+    @property
     def parent_resumes(self) -> bool:
         return bool(self.config and self.config.configurable.get("__pregel_resuming"))
 

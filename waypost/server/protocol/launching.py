@@ -93,6 +93,8 @@ async def _start(client: Client, name: str, body: NewRun, earlier: frozenset[str
         earlier=earlier,
         stream_mode=_modes_to_keep(service, body),
     )
+    if body.wants_tokens:
+        service.expect_follower(run.id)
 
     def keep(held: RunTx) -> None:
         for key, value in values.items():
@@ -123,6 +125,8 @@ async def _go_on(client: Client, run_id: str | None, body: NewRun) -> tuple[Run,
     row = await client.service.read(lambda tx: find_run(tx, run_id)) if run_id else None
     if row is None or row["status"] not in ("failed", "paused"):
         raise InvalidInput("The run has no input. Send one, or a command with a resume.")
+    if body.wants_tokens:
+        client.service.expect_follower(row["id"])
     if modes := _modes_to_keep(client.service, body):
         await client.service.runner.services.store.change(row["id"], lambda run: run.keep_modes(modes), "metadata")
     return await client.service.control(client.caller, row["id"], "resume"), row["events"]
@@ -164,6 +168,8 @@ async def _resume(client: Client, run_id: str, body: NewRun) -> tuple[Run, int]:
             decisions.apply(run, request.id, decision, definition)
         return run, before
 
+    if body.wants_tokens:
+        service.expect_follower(run_id)
     held, before = await service.runner.services.store.change(run_id, apply, "decision")
     run = await service.runner.get(run_id)
     if service.runner.queue and held["status"] in ("queued", "running"):

@@ -14,7 +14,7 @@ from waypost.server.service import Service
 from waypost.storage import threads
 from waypost.storage.blobs import Shelf
 from waypost.storage.database import Tx
-from waypost.storage.runs import find_run, read_value
+from waypost.storage.runs import find_run, kept_modes, read_value
 from waypost.storage.states import Codec
 from waypost.storage.threads import Thread
 
@@ -39,6 +39,7 @@ class State:
     seq: int
     values: Any
     said: frozenset[str]
+    keeps_updates: bool
 
     @property
     def checkpoint_id(self) -> str:
@@ -69,18 +70,19 @@ class State:
 async def state_of(service: Service, caller: Caller, run_id: str) -> State:
     workflows = service.runner.workflows
 
-    def look(tx: Tx) -> tuple[int, Stored | None]:
+    def look(tx: Tx) -> tuple[int, Stored | None, list[str]]:
         row = find_run(tx, run_id)
-        is_own_graph = isinstance(workflows.get(row["workflow"]), Workflow)
-        return row["events"], threads.newest_state(tx, row) if is_own_graph else None
+        if not isinstance(workflows.get(row["workflow"]), Workflow):
+            return row["events"], None, []
+        return row["events"], threads.newest_state(tx, row), kept_modes(tx, run_id)
 
     # The number is read first. A request that opens in between is then later than the checkpoint, so a resume
     # which names that checkpoint is refused; the other way round, it would decide what nobody saw.
-    seq, stored = await service.read(look)
+    seq, stored, modes = await service.read(look)
     run = caller.view_of_run(await service.runner.get(run_id))
     values, messages = _content(run, workflows.get(run.workflow), stored)
     said = [getattr(each, "id", None) for each in messages] if isinstance(messages, list) else []
-    return State(run, seq, shown(values), frozenset(filter(None, said)))
+    return State(run, seq, shown(values), frozenset(filter(None, said)), "updates" in modes)
 
 
 def _content(run: Run, definition: Definition | None, stored: Stored | None) -> tuple[Any, Any]:

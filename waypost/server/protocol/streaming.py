@@ -17,7 +17,6 @@ from waypost.records import Event, Run
 from waypost.server.protocol.launching import Client
 from waypost.server.protocol.states import INTERRUPT, State, state_of
 from waypost.server.streams import following, frame
-from waypost.storage.runs import kept_modes
 from waypost.storage.views import text_of
 
 Position = tuple[int, int]
@@ -56,11 +55,9 @@ class Translation:
         self._streamed: dict[str, str] = {}
         self._since_retry: dict[str, str] = {}
         self._values: Any = None
-        self._has_updates = False
 
     async def frames(self, after: int, last: Position | None) -> AsyncIterator[ServerSentEvent]:
         runner, run_id = self._service.runner, self._run.id
-        self._has_updates = "updates" in await self._service.read(lambda tx: kept_modes(tx, run_id))
         if last is None:
             last = (after, LAST_RANK)
             yield frame("metadata", {"run_id": run_id, "attempt": 1}, f"{after}-{LAST_RANK}")
@@ -102,10 +99,10 @@ class Translation:
                 replies = [each for node, update in data["value"].items() for each in self._of_replies(update, node)]
                 return [*replies, (3, "updates", data["value"])]
             case "node" if self._wants_messages or "values" in self._names:
-                values = (await state_of(self._service, self._caller, event.run_id)).values
-                if values and values != self._values:
+                state = await state_of(self._service, self._caller, event.run_id)
+                if (values := state.values) and values != self._values:
                     self._values = values
-                    return [*self._of_replies(None if self._has_updates else values), (4, "values", values)]
+                    return [*self._of_replies(None if state.keeps_updates else values), (4, "values", values)]
         return frames
 
     def _of_token(self, id: str, text: str, node: str) -> Iterator[Frame]:
@@ -160,7 +157,7 @@ class Translation:
             yield from self._of_replies(state.values)
         if state.run.status == "waiting":
             yield 6, "updates", {INTERRUPT: state.interrupts}
-        elif self._is_own_graph and not self._has_updates:
+        elif self._is_own_graph and not state.keeps_updates:
             # What each node returned was not kept, so the graph is reported as LangGraph reports a subgraph.
             yield 6, "updates", {self._run.workflow: state.values}
         if state.result != self._values or not self._messages:
