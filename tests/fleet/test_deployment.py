@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shlex
 import signal
@@ -46,7 +47,11 @@ async def test_the_local_stack_serves_a_run_and_stops_on_ctrl_c(tmp_path, monkey
         assert "is serving" in stack.stdout.readline()
         for line in (tmp_path / "env").read_text().splitlines():
             monkeypatch.setenv(*shlex.split(line)[1].split("=", 1))
-        assert {each.state async for each in checks.examine(None, None)} == {"ok"}
+        for _ in range(30):  # A worker answers its probe a moment before it shows in the queue.
+            if not (amiss := [each async for each in checks.examine(None, None) if each.state != "ok"]):
+                break
+            await asyncio.sleep(1)
+        assert amiss == []
 
         from configs.sample_app import sample
 
