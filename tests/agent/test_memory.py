@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.promises.world import World, die, finish, spawn
-from waypost import Agent, InvalidInput, Knowledge, Runner, tool
+from waypost import Agent, Guard, InvalidInput, Knowledge, Runner, tool
 from waypost.testing import ScriptedModel, call
 
 
@@ -98,3 +98,17 @@ def test_an_agent_searches_its_knowledge_and_gets_the_source(runner, tmp_path):
     run = runner.run(Agent("a", model=model, knowledge=Knowledge(tmp_path / "docs")), "Go.")
     best = json.loads(run.messages[2].text)[0]
     assert "parts.md" in best["source"] and "Pumps" in best["source"] and "seals" in best["text"]
+
+
+def test_a_fork_does_not_bring_back_what_was_forgotten(runner):
+    model = ScriptedModel(lambda prompt: "ok", extractions=lambda prompt: learned("I live in Oslo"))
+    run = runner.run(Agent("a", model=model, memory=True), "I live in Oslo", user="ann")
+    assert runner.memory.forget("ann")
+    assert runner.fork(run.id, at=0).status == "completed" and runner.memory.list("ann") == []
+
+
+def test_what_a_guard_refused_is_not_learned(runner):
+    model = ScriptedModel(lambda prompt: "ok", extractions=lambda prompt: learned("My password is tulip"))
+    agent = Agent("a", model=model, memory=True, guards=[Guard(lambda text: "password" not in text, on="input")])
+    run = runner.run(agent, "My password is tulip", user="ann")
+    assert (run.usage.model_calls, runner.memory.list("ann")) == (0, [])

@@ -15,7 +15,7 @@ from waypost.memory.learning import Lesson, learn
 from waypost.memory.window import FROM_A_PERSON
 from waypost.models.contract import Prompt, Reply
 from waypost.nodes.builtins import ASK
-from waypost.plain import as_text
+from waypost.plain import as_text, loads
 from waypost.records import Usage
 from waypost.runs.registry import Registry
 from waypost.storage import blobs, spending, views
@@ -80,10 +80,12 @@ def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Less
     )
     # By id, so that a message which a guard masked counts only as masked.
     own = {m.id: m for each in found if each["worker"] is None for m in [blobs.decode_message(bytes(each["data"]))]}
+    guarded = tx.all("SELECT data FROM events WHERE run_id = :id AND type = 'guard' AND worker IS NULL", id=run_id)
+    is_refused = any((act["on"], act["action"]) == ("input", "refused") for act in (loads(e["data"]) for e in guarded))
     said = [
         str(message.text)
         for message in own.values()
-        if (message.type == "human" and not is_note(message))
+        if (message.type == "human" and not is_note(message) and not is_refused)
         or (
             message.name == ASK
             and FROM_A_PERSON in message.response_metadata
