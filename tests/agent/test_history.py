@@ -1,10 +1,10 @@
 """Replay, fork and versions."""
 
 import pytest
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.promises.world import EXPECTED
-from waypost import Agent, InvalidInput, Runner, Workflow, tool
+from waypost import Agent, InvalidInput, Limits, Runner, Team, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 VERSIONS = """live = "v1"  # what everyone gets
@@ -145,3 +145,47 @@ def test_a_canary_takes_a_stable_share_and_rolls_back_in_one_step(world, tmp_pat
     path.write_text(path.read_text().replace('live = "v1"', 'live = "v2"'))
     agent.versions.roll_back()
     assert agent.pin("ann", None)[0] == "v1"
+
+
+@tool(effect="read")
+def count(n: int) -> int:
+    return n
+
+
+def counting(name, **options):
+    lines = [*(call("count", n=n) for n in range(4)), "ok"]
+    return Agent(
+        name, model=ScriptedModel(lines, by_turn=True, delay=0.02 * (name == "slow")), tools=[count], **options
+    )
+
+
+def leading(*workers, **options):
+    model = ScriptedModel([[call(each.name, task="Count.") for each in workers], "Done."], by_turn=True)
+    return Team("team", model=model, workers=workers, **options)
+
+
+def test_a_team_replays_wherever_its_limit_fell_among_its_workers(runner):
+    run = runner.run(leading(counting("slow"), counting("quick"), limits=Limits(turns=5)), "Go.")
+    while run.pending:
+        assert runner.replay(run.id).ok
+        run = runner.answer(run.pending[0].id, "Hurry.")
+    assert run.output == "Done." and runner.replay(run.id).ok
+
+
+def test_a_team_replays_without_the_task_that_was_given_up(runner):
+    run = runner.run(leading(counting("extra", limits=Limits(turns=2)), counting("main"), optional=["extra"]), "Go.")
+    assert runner.reject(run.pending[0].id).output == "Done."
+    assert runner.replay(run.id).difference is None
+
+
+def test_a_fork_keeps_what_a_subgraph_remembers_of_earlier_runs(runner):
+    inner = (
+        StateGraph(MessagesState).add_node("noop", lambda _: None).add_edge(START, "noop").compile(checkpointer=True)
+    )
+
+    def tally(_):
+        return {"messages": ("ai", str(len(inner.invoke({"messages": "One more"})["messages"])))}
+
+    workflow = Workflow("w", StateGraph(MessagesState).add_node(tally).add_edge(START, "tally"))
+    *_, run = (runner.run(workflow, "Go.", thread="t") for _ in range(2))
+    assert run.messages[-1].text == runner.fork(run.id, allow_nodes=True).messages[-1].text == "2"

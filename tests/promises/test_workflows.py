@@ -176,7 +176,7 @@ def test_a_node_that_makes_a_different_call_at_the_same_place_is_incompatible(ru
         runner.approve(run.pending[0].id)
     assert world.effects == []
     amounts.pop()
-    assert (runner.resume(run.id).status, world.effects) == ("completed", ["refund 1 1"])
+    assert (runner.approve(run.pending[0].id).status, world.effects) == ("completed", ["refund 1 1"])
 
 
 def test_a_model_failure_that_a_node_went_on_from_stays_one(runner):
@@ -229,7 +229,7 @@ def test_a_removed_node_is_incompatible(db, runner):
     run = runner.run(chain(ask), {})
     with Runner(chain(other), db=db) as new, pytest.raises(Incompatible, match="node ask"):
         new.answer(run.pending[0].id, "yes")
-    assert runner.resume(run.id).status == "completed"
+    assert runner.answer(run.pending[0].id, "yes").status == "completed"
 
 
 def test_an_agents_graph_can_be_nested_and_extended(runner, world):
@@ -462,3 +462,39 @@ def test_a_runs_messages_are_messages_whatever_the_graph_keeps_under_that_name(r
     graph = StateGraph(dict).add_node("keep", lambda _: {"messages": kept}).add_edge(START, "keep")
     run = runner.run(Workflow("w", graph), {})
     assert run.status == "completed" and [(each.type, each.text) for each in run.messages] == said
+
+
+def test_a_key_in_a_nodes_error_is_not_stored(runner):
+    def fail(_):
+        raise ValueError("401 for sk-abcdefghijklmnopqrstuvwxyz123456")
+
+    run = runner.run(Workflow("w", StateGraph(MessagesState).add_node(fail).add_edge(START, "fail")), "Go.")
+    rows = runner.aio.services.store.db.read_now(lambda tx: tx.all("SELECT data FROM checkpoint_writes"))
+    stored = b"".join(bytes(row["data"]) for row in rows)
+    assert b"401 for" in stored and b"sk-abc" not in stored and "sk-abc" not in run.error
+
+
+@pytest.mark.parametrize("is_node", [True, False])
+def test_a_subgraph_may_do_without_checkpoints(runner, is_node):
+    inner = create_agent(FakeListChatModel(responses=["Hi"]), checkpointer=False)
+    node = inner if is_node else lambda state: inner.invoke(state)
+    graph = StateGraph(MessagesState).add_node("inner", node).add_edge(START, "inner")
+    assert runner.run(Workflow("w", graph), "Go.").messages[-1].text == "Hi"
+
+
+def test_the_limit_on_tokens_stops_an_entrypoint_between_its_tasks(runner):
+    model = ScriptedModel(lambda prompt: "word " * 100)
+
+    @task
+    def think(number):
+        return model.invoke("Go on.").text
+
+    @entrypoint()
+    def loop(_):
+        return len([think(number).result() for number in range(10)])
+
+    run = runner.run(Workflow("w", loop, limits=Limits(tokens=350)), "Go.")
+    assert run.pending[0].kind == "stuck" and len(model.prompts) <= 4
+    while run.pending:
+        run = runner.approve(run.pending[0].id)
+    assert (run.output, len(model.prompts)) == (10, 10)

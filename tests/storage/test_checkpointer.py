@@ -57,7 +57,7 @@ async def test_a_write_checks_the_fence_in_its_own_transaction(db):
             row = await store.change(
                 run_id, lambda run: lifecycle.claim(run, runner.services.owner, 60) and run, "claim"
             )
-            return FencedCheckpointer(Journal(store, row), Codec(), buffered=False)
+            return FencedCheckpointer(Journal(store, row), Codec(), buffered=False, mask=str)
 
         old = await take_over()
         config = await old.aput(old.root, generate_checkpoint(channel_values={"n": 1}), generate_metadata(), {})

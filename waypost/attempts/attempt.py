@@ -51,6 +51,8 @@ class Attempt:
         self.controls: set[RunControl] = set()
         self.writes: dict[str, asyncio.Task[Any]] = {}
         """Writes under way, by ledger key. Cancelling a node does not cancel them."""
+        self.owed: dict[str, str] = {}
+        """The calls that were open when this attempt began, and that it has not come to yet."""
         self.stop_as: str | None = None
         self.traced = False
         self.trace_config: Callable[[], RunnableConfig] = RunnableConfig

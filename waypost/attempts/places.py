@@ -13,7 +13,7 @@ from langgraph.errors import GraphInterrupt
 
 from waypost.attempts.halts import Failed
 from waypost.attempts.scope import Scope, current_scope
-from waypost.errors import InvalidInput
+from waypost.errors import Incompatible, InvalidInput
 from waypost.records import Usage
 from waypost.storage import ledger
 
@@ -22,6 +22,8 @@ OWN_NODE = "waypost_node"
 """In the metadata of an agent's nodes, which keep their own record."""
 PLACE = "waypost_place"
 """In the metadata of everything that one graph runs. Callbacks reach the graphs of its workers too."""
+IN_TOOL = "waypost_in_tool"
+"""In the metadata of whatever a tool runs."""
 
 
 @dataclass
@@ -90,7 +92,7 @@ class Places(BaseCallbackHandler):
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         metadata = kwargs.get("metadata") or {}
         ns, step = metadata.get(TASK_NS), metadata.get("langgraph_step", 0)
-        if not ns or ns in self._running.values() or metadata.get(PLACE) != self._scope.place:
+        if not ns or IN_TOOL in metadata or ns in self._running.values() or metadata.get(PLACE) != self._scope.place:
             return
         node = metadata["langgraph_node"]
         graph = self.graph_place(ns)
@@ -103,11 +105,22 @@ class Places(BaseCallbackHandler):
             self._scope.attempt.flush_soon()
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if (task := self._ended(run_id, went_on=True)) and task.parked:
+        if (task := self._ended(run_id, went_on=True)) is None:
+            return
+        node = task.place.rpartition("/")[2].partition("@")[0]
+        if task.parked:
             raise Failed(
-                f"Node {task.place.rpartition('/')[2].partition('@')[0]} caught the pause of a call that had to "
-                "wait, and went on without it. Catch ToolError there, not Exception, then resume."
+                f"Node {node} caught the pause of a call that had to wait, and went on without it. "
+                "Catch ToolError there, not Exception, then resume."
             )
+        for key, tool in list(self._scope.attempt.owed.items()):
+            if key.startswith((f"{task.place}#", f"{task.place}/")):
+                raise Failed(
+                    Incompatible(
+                        f"Run {self._scope.attempt.run_id} has an open call to {tool}, which the node {node} no "
+                        "longer makes. Go on with the earlier code, or reject the call or cancel the run."
+                    )
+                )
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         task = self._ended(run_id, went_on=isinstance(error, GraphInterrupt))

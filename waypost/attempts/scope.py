@@ -51,6 +51,11 @@ class Scope:
     def below(self, name: str) -> str:
         return f"{self.worker}/{name}" if self.worker else name
 
+    @property
+    def namespace(self) -> str:
+        """Starts the checkpoint namespaces of the graph that runs here."""
+        return self.place and f"{self.attempt.run_id}/{self.place}#"
+
     def emit(self, type: str, /, **data: Any) -> None:
         self.attempt.journal.emit(type, self.worker, **data)
 
@@ -185,6 +190,7 @@ def current_scope(what: str) -> Scope:
     if (scope := current.get()) is None:
         raise InvalidInput(
             f"{what} needs a Waypost runner, which keeps its ledger and its approvals. Pass the agent to "
-            "Runner().run, or wrap your own graph in Workflow(name, graph) and run that."
+            "Runner().run, or wrap your own graph in Workflow(name, graph) and run that. A tool cannot do this for "
+            "its caller: make the agent a worker of a Team."
         )
     return scope

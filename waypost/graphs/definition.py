@@ -23,8 +23,10 @@ from waypost.drawing import graph_html
 from waypost.errors import InvalidInput
 from waypost.nodes.spec import Finished
 from waypost.records import Limits
+from waypost.storage.database import Tx
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.states import Codec
+from waypost.telemetry.masking import mask_secrets
 from waypost.tools.definition import Tool
 from waypost.tools.from_nodes import blocking, minding
 
@@ -99,6 +101,9 @@ class Definition(ABC):
         """A worker's tool, or None if it has none of that name. `LookupError` if only running would tell."""
         raise LookupError(name)
 
+    def check_stored(self, tx: Tx, thread_id: str, run_id: str, namespace: str = "") -> None:  # noqa: B027
+        """Raise `Incompatible` if a run's checkpoints were made for another graph. An agent's graph is fixed."""
+
     def parts(self) -> "Iterator[Definition]":
         """This, and every worker under it."""
         yield self
@@ -137,8 +142,9 @@ class Definition(ABC):
             attempt.has_past = True
             attempt.cache.pop(scope.place, None)
         else:
-            prefix = scope.place and f"{attempt.run_id}/{scope.place}#"
-            attempt.cache[key] = FencedCheckpointer(attempt.journal, self.codec, prefix=prefix, buffered=buffered)
+            attempt.cache[key] = FencedCheckpointer(
+                attempt.journal, self.codec, prefix=scope.namespace, buffered=buffered, mask=mask_secrets
+            )
         saver: FencedCheckpointer = attempt.cache[key]
         is_new = not attempt.has_past and (bool(scope.place) or attempt.position == 1)
         return saver, await saver.latest(known_empty=is_new)

@@ -8,7 +8,7 @@ from langgraph.types import Interrupt
 from waypost.attempts.halts import Failed, requests_in
 from waypost.attempts.scope import Scope
 from waypost.errors import InvalidInput
-from waypost.plain import as_text, digest, plain, shorten
+from waypost.plain import digest, plain
 from waypost.records import Request
 from waypost.storage import requests
 from waypost.storage.requests import DECISIONS, Ask
@@ -53,7 +53,7 @@ def _asks(scope: Scope, pause: Interrupt) -> list[Ask]:
     # An id names the task and the count of its pauses. With the value in the key too, an answer never
     # passes to a question that has changed.
     key = f"interrupt:{pause.id}:{digest(value, size=6)}"
-    question = Ask(key, "question", "interrupt", _reason(value), scope.worker, None, value, pause.response_schema)
+    question = requests.interruption(key, scope.worker, value, pause.response_schema)
     if _is_batch(value):
         configs = {config.get("action_name"): config for config in value.get("review_configs", ())}
         return [
@@ -81,12 +81,6 @@ def _approval(base: Ask, action: dict[str, Any], config: dict[str, Any]) -> Ask:
     return replace(
         base, kind="approval", reason=reason, tool=action["name"], args=action.get("args", {}), schema=schema
     )
-
-
-def _reason(value: Any) -> str:
-    names = ("question", "message", "prompt", "description") if isinstance(value, dict) else ()
-    said = next((value[name] for name in names if isinstance(value.get(name), str)), value)
-    return shorten(as_text(said), 2000)
 
 
 def _value(scope: Scope, pause: Interrupt, decided: list[Request]) -> Any:

@@ -13,7 +13,7 @@ from waypost.graphs.definition import Definition
 from waypost.graphs.options import listed
 from waypost.models.choice import Model
 from waypost.nodes.builtins import ANSWER, BUILTINS
-from waypost.nodes.delegate import Assignment, delegate
+from waypost.nodes.delegate import Assignment, delegate, worker_gone
 from waypost.nodes.execute import execute_or_delegate
 from waypost.nodes.spec import Crew
 from waypost.nodes.state import AgentInput, AgentOutput, TeamState
@@ -101,7 +101,9 @@ class Team(Agent):
         if not worker:
             return super().tool_at(None, name)
         first, _, rest = worker.partition("/")
-        return next((each.tool_at(rest, name) for each in self.workers if each.name == first), None)
+        if (found := next((each for each in self.workers if each.name == first), None)) is None:
+            raise worker_gone(self.name, first)
+        return found.tool_at(rest, name)
 
     def parts(self) -> Iterator[Definition]:
         yield self

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage, HumanMessage
 from langgraph._internal._config import merge_configs
 from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.checkpoint.serde.types import INTERRUPT, TASKS
+from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.errors import GraphDrained, GraphRecursionError
 from langgraph.graph import StateGraph, add_messages
 from langgraph.pregel import Pregel
@@ -22,9 +22,10 @@ from waypost.attempts.places import Places
 from waypost.attempts.scope import Scope
 from waypost.attempts.services import Services
 from waypost.errors import Incompatible, InvalidInput
-from waypost.graphs import conversation, pauses
+from waypost.graphs import conversation, pauses, uncheckpointed
 from waypost.graphs.definition import Definition
 from waypost.graphs.state_types import classes_in
+from waypost.graphs.upcoming import missing_node, upcoming
 from waypost.memory.history import as_messages
 from waypost.memory.store import MemoryStore
 from waypost.models.text import answer_text
@@ -33,6 +34,7 @@ from waypost.nodes.spec import Finished
 from waypost.plain import digest, plain, shown
 from waypost.records import Limits
 from waypost.storage import requests
+from waypost.storage.database import Tx
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.requests import Ask
 from waypost.storage.runs import RunTx, kept_modes
@@ -40,7 +42,6 @@ from waypost.storage.states import Codec
 
 STEPS_PER_TURN = 40
 OVERTIME_SECONDS = 2.0
-_TRIGGER = "branch:to:"
 
 
 class Workflow(Definition):
@@ -66,6 +67,7 @@ class Workflow(Definition):
         compiled = graph.compile() if isinstance(graph, StateGraph) else graph
         if not isinstance(compiled, Pregel):
             raise InvalidInput(f"Workflow {name} needs a LangGraph graph, not a {type(graph).__name__}.")
+        uncheckpointed.allow()
         self._compiled = compiled.copy({"checkpointer": None})
         self._version = version
         graphs = [
@@ -130,7 +132,8 @@ class Workflow(Definition):
             if closed and isinstance(input, dict) and isinstance(input.get("messages"), list):
                 command = input | {"messages": [*closed, *input["messages"]]}
         elif saved is not None:
-            self._check_nodes(scope, saved)
+            if scope.place:
+                await self._check_worker(scope)
             paused = [
                 pause for _, channel, value in saved.pending_writes or () if channel == INTERRUPT for pause in value
             ]
@@ -224,30 +227,37 @@ class Workflow(Definition):
 
     def _may_be_at_breakpoint(self, saved: CheckpointTuple) -> bool:
         """LangGraph runs through a breakpoint when it resumes, so one that may be next is asked about first."""
-        before, upcoming = self._compiled.interrupt_before_nodes, _upcoming(saved)
-        return bool(upcoming and (self._has_hidden_breakpoints or before == "*" or set(before) & set(upcoming)))
+        before, nodes = self._compiled.interrupt_before_nodes, upcoming(saved.checkpoint["channel_values"])
+        return bool(nodes and (self._has_hidden_breakpoints or before == "*" or set(before) & set(nodes)))
 
     async def _pass_breakpoint(self, scope: Scope, saved: CheckpointTuple | None) -> None:
         """Ask at an `interrupt_before` or `interrupt_after`, the graph's own or a subgraph's."""
-        upcoming = _upcoming(saved) if saved else []
-        if not upcoming or scope.attempt.services.record:
+        nodes = upcoming(saved.checkpoint["channel_values"]) if saved else []
+        if not nodes or scope.attempt.services.record:
             return
-        what, args = f"to go on to {', '.join(upcoming)}", {"next": upcoming}
+        what, args = f"to go on to {', '.join(nodes)}", {"next": nodes}
         asked = Ask(f"{scope.place}step", "approval", "step", f"{self.name} asks {what}.", scope.worker, None, args)
         request = await scope.decision(asked)
         scope.attempt.journal.stage(lambda run: requests.spend(run, request))
         if request.state != "approved":
             raise GivenUp(f"{request.decided_by or 'A person'} did not allow {self.name} {what}.")
 
-    def _check_nodes(self, scope: Scope, saved: CheckpointTuple) -> None:
-        """LangGraph would drop a step whose node is gone, and call the run complete."""
-        if gone := [node for node in _upcoming(saved) if node not in self._compiled.nodes]:
-            raise Failed(
-                Incompatible(
-                    f"Run {scope.attempt.run_id} stopped before the node {gone[0]}, which {self.name} no longer has. "
-                    "Resume it with the earlier code, or cancel it."
-                )
+    def check_stored(self, tx: Tx, thread_id: str, run_id: str, namespace: str = "") -> None:
+        if node := missing_node(tx, self._compiled, thread_id, run_id, namespace):
+            raise Incompatible(
+                f"Run {run_id} stopped before the node {node}, which {self.name} no longer has. "
+                "Go on with the earlier code, or cancel the run."
             )
+
+    async def _check_worker(self, scope: Scope) -> None:
+        """A run's own graph is checked when the run is claimed."""
+        journal = scope.attempt.journal
+        try:
+            await journal.commit(
+                lambda run: self.check_stored(run.tx, run["thread_id"], run.id, scope.namespace), "task"
+            )
+        except Incompatible as error:
+            raise Failed(error) from None
 
 
 _INTERRUPTED, _AT_BREAKPOINT = object(), object()
@@ -259,16 +269,6 @@ def _report(scope: Scope, mode: str, data: Any) -> None:
         data = {node: without_drafts(update) for node, update in data.items()}
     scope.emit(mode, value=shown(data))
     scope.attempt.flush_soon()
-
-
-def _upcoming(saved: CheckpointTuple) -> list[str]:
-    values = saved.checkpoint["channel_values"]
-    triggered = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
-    for name, seen in values.items():
-        if name.startswith("join:") and isinstance(seen, set):
-            starts, _, end = name.removeprefix("join:").rpartition(":")
-            triggered += [end] * (seen == set(starts.split("+")))
-    return sorted({*triggered, *(send.node for send in values.get(TASKS) or ())})
 
 
 def _finished(state: Any) -> Finished:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from waypost.attempts.halts import Failed, GivenUp
 from waypost.attempts.scope import GUIDANCE, Scope
-from waypost.errors import Busy, InvalidInput, StorageError, describe
+from waypost.errors import Busy, Incompatible, InvalidInput, StorageError, describe
 from waypost.memory.window import as_data
 from waypost.nodes.spec import Crew, Finished, Spec, Step, Worker, scope_of
 from waypost.nodes.state import Proposal, Report
@@ -50,6 +50,13 @@ class Assignment(TypedDict):
 
 def worker_spec(name: str, worker: Worker) -> dict[str, Any]:
     return spec(name, f"Give a task to the worker {worker.name}. {worker.description}".strip(), _PARAMETERS.schema)
+
+
+def worker_gone(team: str, name: str) -> Incompatible:
+    return Incompatible(
+        f"The run has an open task for {name}, a worker that {team} no longer has. "
+        "Go on with the earlier code, or cancel the run."
+    )
 
 
 def assign(step: Step, proposal: Proposal, reported: Mapping[str, Report]) -> Assignment | None:
@@ -90,7 +97,9 @@ def assign(step: Step, proposal: Proposal, reported: Mapping[str, Report]) -> As
 async def delegate(team: Spec, assignment: Assignment) -> dict[str, Any]:
     assert team.crew is not None
     above, key = scope_of(team), assignment["key"]
-    attempt, worker = above.attempt, team.crew.workers[assignment["worker"]]
+    attempt, worker = above.attempt, team.crew.workers.get(assignment["worker"])
+    if worker is None:
+        raise Failed(worker_gone(team.name, assignment["worker"]))
     scope = above.for_worker(worker.name, key, branch=key)
     slots = attempt.cache.setdefault(("slots", above.place), asyncio.Semaphore(team.crew.parallel))
     with attempt.branches.open(key, above.branch):

@@ -74,6 +74,18 @@ def apply(run: RunTx, request_id: str, decision: Decision, definition: "Definiti
         _apply_to_call(run, request, decision)
 
 
+def take_back(run: RunTx, request_id: str) -> None:
+    """Put a run back as it waited, if the code that it was approved with failed before it could make the call.
+
+    Only running a workflow or an MCP server shows that a tool has changed, and by then the approval is stored.
+    """
+    request = requests.find(run.tx, request_id)
+    if run["status"] == "failed" and request.about == "call" and ledger.get(run, request.key)["state"] == "held":
+        requests.reopen(run, request)
+        run.set(error=None)
+        run.move("waiting")
+
+
 def _apply_to_call(run: RunTx, request: Request, decision: Decision) -> None:
     call = ledger.get(run, request.key)
     if request.kind == "unknown_outcome":

@@ -23,7 +23,7 @@ from waypost.graphs.definition import Definition
 from waypost.plain import plain, shorten
 from waypost.runs import lifecycle
 from waypost.runs.registry import Registry
-from waypost.storage import spending
+from waypost.storage import ledger, spending
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import LeaseLost
 from waypost.storage.runs import RunTx, read_value
@@ -118,6 +118,7 @@ class Driver:
         services = self._services
 
         meters: dict[str, bytes] = {}
+        owed: dict[str, str] = {}
 
         def claim(run: RunTx) -> tuple[Row, Definition, bytes | None, float] | None:
             definition = self._registry.for_run(run.tx, run)
@@ -126,6 +127,7 @@ class Driver:
                 return None
             if not is_new:
                 lifecycle.check_code(run, definition)
+                owed.update(ledger.owed(run.tx, run_id))
             spent = spending.today(run.tx, run["user_id"]) if services.settings.gateway.daily_budget else 0.0
             sql = "SELECT name, data FROM run_values WHERE run_id = :id AND name LIKE :name"
             for kept in () if is_new else run.tx.all(sql, id=run_id, name=f"%{METER}"):
@@ -136,7 +138,7 @@ class Driver:
             return
         row, definition, stored, spent = claimed
         attempt = drive.attempt = Attempt(services, row, definition.limits)
-        attempt.journal.spent_today, attempt.stored_meters = spent, meters
+        attempt.journal.spent_today, attempt.stored_meters, attempt.owed = spent, meters, owed
         if drive.stop_as:
             attempt.stop(drive.stop_as)
         info = AttemptInfo(
@@ -190,7 +192,8 @@ class Driver:
         commit = attempt.journal.commit
         match error:
             case None:
-                learns = definition.learns and attempt.user is not None and not self._services.record
+                # A fork says its user's words again, which they may since have had forgotten.
+                learns = definition.learns and attempt.user is not None and not attempt.is_fork
                 await commit(lambda run: lifecycle.complete(run, learns), "release")
             case Parked():
                 return await commit(lambda run: lifecycle.park(run, error.request_ids, attempt.stop_as), "release")

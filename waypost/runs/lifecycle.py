@@ -24,9 +24,10 @@ def is_orphan(row: Row, now: float, me: Owner) -> bool:
 
 
 def check_code(run: RunTx, definition: "Definition") -> None:
-    """Raise `Incompatible` if a call that is still open was made for other code."""
+    """Raise `Incompatible` if the run's next step, or a call that is still open, was made for other code."""
     from waypost.tools.gate import check_unchanged
 
+    definition.check_stored(run.tx, run["thread_id"], run.id)
     sql = "SELECT * FROM calls WHERE run_id = :id AND kind = 'tool' AND state IN :states"
     for call in run.tx.all(sql, id=run.id, states=ledger.OPEN):
         try:

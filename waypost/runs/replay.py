@@ -64,7 +64,6 @@ class _Record:
         self.left = {call.key: call for call in calls}
         self.matched: dict[str, ModelCall] = {}
         self.difference: Difference | None = None
-        self._limits = {request.key: request.args for request in asked if request.about == "limit" and request.args}
         self._gated = {request.key: request for request in asked if request.kind == "approval"}
         self._ran = ran
         self._is_whole = is_whole
@@ -92,10 +91,6 @@ class _Record:
         if is_gated != was_gated and (was_gated or key in self._ran):
             raise self.differs(key, f"This call to {tool} {'now needs' if is_gated else 'no longer needs'} approval.")
 
-    def limit_met(self, key: str, turns: int) -> str | None:
-        met = self._limits.get(key)
-        return met["limit"] if met and turns >= met["turns"] else None
-
     def differs(self, key: str, what: str, *, is_next_turn: bool = False) -> Exception:
         self.difference = self.difference or Difference(self.turns + is_next_turn, key, what)
         return Failed(what)
@@ -107,8 +102,12 @@ async def replay(services: Services, registry: Registry, run_id: str, allow_node
         definition = registry.for_run(tx, row)
         asked = views.requests_of(tx, run_id)
         # A fork inherits its parent's calls without their requests.
-        ran = {call.key for call in views.tool_calls(tx, run_id) if call.attempt and not row["fork"]}
-        record = _Record(replies.rebuild(tx, row), asked, ran, row["status"] == "completed")
+        calls = views.tool_calls(tx, run_id)
+        ran = {call.key for call in calls if call.attempt and not row["fork"]}
+        # A task that a person gave up is not gone into again.
+        given_up = tuple(c.key + then for c in calls if (c.kind, c.state) == ("task", "failed") for then in "/.")
+        replied = [each for each in replies.rebuild(tx, row) if not each.key.startswith(given_up)]
+        record = _Record(replied, asked, ran, row["status"] == "completed")
         stored = read_value(tx, run_id, "output") if row["status"] == "completed" else None
         output = stored and definition.codec.decode(stored, blobs.read(tx, row["thread_id"], blobs.refs_in(stored)))
         return row, definition, record, copies.snapshot(tx, row), output

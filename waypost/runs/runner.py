@@ -275,6 +275,10 @@ class AsyncRunner(Dispatcher):
         try:
             return await self._go_on(request.run_id, definition is not None)
         except Incompatible:
+            if decision.state == "approved":
+                await self.services.store.change(
+                    request.run_id, partial(decisions.take_back, request_id=request.id), "undo"
+                )
             if decision.state == "approved" or decision.verb == "answer":
                 raise
             return await self.get(request.run_id)  # A no stands, though other calls keep the run from going on.

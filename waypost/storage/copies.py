@@ -18,13 +18,15 @@ _OWN_VALUES = ("input", "version", "output")
 def snapshot(tx: Tx, run: Row) -> Tables:
     """All that the run began with and all that it was told, as rows of a run that has not started."""
     params = {"id": run["id"], "thread": run["thread_id"], "position": run["position"], "meters": "%:meter"}
+    params |= {"task": "%:%", "worker": "%/%#%"}
 
     def rows(table: str, where: str) -> list[dict[str, Any]]:
         return [dict(row) for row in tx.all(f"SELECT * FROM {table} WHERE {where}", **params)]  # type: ignore[call-overload]
 
-    # A fork's thread starts with checkpoints of runs that are not on it.
+    # A fork's thread starts with checkpoints of runs that are not on it. A subgraph with `checkpointer=True` keeps
+    # its state over runs too; other namespaces are one task's or one worker's.
     before = (
-        "thread_id = :thread AND ns = '' "
+        "thread_id = :thread AND ns NOT LIKE :task AND ns NOT LIKE :worker "
         "AND run_id NOT IN (SELECT id FROM runs WHERE thread_id = :thread AND position >= :position)"
     )
     fresh = {

@@ -1,7 +1,7 @@
 """The checkpointer of a run: every write goes through the owner's journal, and so past its fence."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
 )
-from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from langgraph.types import Interrupt
 
 from waypost.errors import InvalidInput
@@ -34,18 +34,22 @@ class FencedCheckpointer(Checkpointer):
 
     A `buffered` one holds the newest in memory until the journal next commits. That suits Waypost's own nodes,
     which find their calls in the ledger when they run again. A user's graph commits every step.
+    A node's error is stored as text, through `mask`.
     """
 
     # Checkpoint ids follow the clock, and the next owner's clock may be behind.
     _newest_first = "step DESC, id DESC"
 
-    def __init__(self, journal: Journal, codec: Codec, *, prefix: str = "", buffered: bool) -> None:
+    def __init__(
+        self, journal: Journal, codec: Codec, *, prefix: str = "", buffered: bool, mask: Callable[[str], str]
+    ) -> None:
         super().__init__(journal.store.db, codec)
         self._journal = journal
         self._loop = asyncio.get_running_loop()
         self._run_id = journal.run_id
         self._prefix = prefix
         self._buffered = buffered
+        self._mask = mask
         self._newest: dict[str, tuple[RunnableConfig, Checkpoint, CheckpointMetadata]] = {}
         self._stored: dict[str, str] = {}
         self._held: dict[tuple[str, str], tuple[RunnableConfig, Sequence[tuple[str, Any]], str]] = {}
@@ -178,6 +182,7 @@ class FencedCheckpointer(Checkpointer):
     ) -> None:
         thread, ns = self._address(config)
         task = {"thread": thread, "ns": ns, "id": config["configurable"]["checkpoint_id"], "task": task_id}
+        writes = [(channel, self._mask(repr(value)) if channel == ERROR else value) for channel, value in writes]
         put = self._putting_writes(config, writes, task_id, task_path)
         if task_id != _NO_TASK:
             # As in LangGraph's own loop, a task's writes replace its earlier ones, so no pause goes stale.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from waypost.errors import NotFound
-from waypost.plain import digest, dumps, loads, shorten
+from waypost.plain import as_text, digest, dumps, loads, shorten
 from waypost.records import Request, RequestKind, moment
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import RunTx, searchable
@@ -29,6 +29,13 @@ class Ask:
     args: Any = None
     schema: Any = None
     expires: float | None = None
+
+
+def interruption(key: str, worker: str | None, value: Any, schema: Any) -> Ask:
+    """The question for an `interrupt(value)`."""
+    names = ("question", "message", "prompt", "description") if isinstance(value, dict) else ()
+    said = next((value[name] for name in names if isinstance(value.get(name), str)), value)
+    return Ask(key, "question", "interrupt", shorten(as_text(said), 2000), worker, None, value, schema)
 
 
 def as_request(row: Row) -> Request:
@@ -167,6 +174,20 @@ def settle(run: RunTx, request: Request, state: str, value: Any = None, by: str 
 def spend(run: RunTx, request: Request) -> None:
     """Mark a decision as acted on, so that it cannot open anything a second time."""
     run.tx.run("UPDATE requests SET spent = 1 WHERE id = :id", id=request.id)
+
+
+def reopen(run: RunTx, request: Request) -> None:
+    """Undo a decision that came to nothing, and the closing of the requests that were open beside it."""
+    closed = run.tx.all(
+        f"{SELECT} WHERE run_id = :run_id AND state = 'closed' "
+        "AND decided_at >= (SELECT decided_at FROM requests WHERE id = :id)",
+        run_id=run.id,
+        id=request.id,
+    )
+    for each in (request, *map(as_request, closed)):
+        undone = "state = 'open', value = NULL, decided_by = NULL, decided_at = NULL, spent = 0"
+        run.tx.run(f"UPDATE requests SET {undone} WHERE id = :id", id=each.id)
+        run.emit("decision", each.worker, request=each.id, kind=each.kind, tool=each.tool, state="reopened", by=None)
 
 
 def reword(run: RunTx, request: Request, reason: str) -> None:

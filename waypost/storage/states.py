@@ -9,10 +9,12 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.event_hooks import SerdeEvent, register_serde_event_listener
 from langgraph.checkpoint.serde.jsonplus import (
     EXT_CONSTRUCTOR_KW_ARGS,
+    EXT_CONSTRUCTOR_POS_ARGS,
     EXT_CONSTRUCTOR_SINGLE_ARG,
     EXT_PYDANTIC_V2,
     JsonPlusSerializer,
 )
+from langgraph.types import Send
 
 from waypost.errors import Incompatible, InvalidInput
 from waypost.storage.blobs import Shelf, pack, unpack
@@ -85,6 +87,21 @@ class Codec:
         for key, names in refs.items():
             value[key] = [shelf.load(ref, blobs[ref]) for ref in names]
         return value, extra
+
+
+def outline(data: bytes) -> Any:
+    """An encoded state with only its sets of names and its `Send` targets rebuilt, so that no user's code runs."""
+
+    def rebuild(code: int, packed: bytes) -> Any:
+        if code in (EXT_CONSTRUCTOR_SINGLE_ARG, EXT_CONSTRUCTOR_POS_ARGS):
+            match ormsgpack.unpackb(packed, ext_hook=lambda *_: None, option=ormsgpack.OPT_NON_STR_KEYS):
+                case ["builtins", "set", list(items)]:
+                    return {item for item in items if isinstance(item, str)}
+                case ["langgraph.types", "Send", [node, *_]]:
+                    return Send(node, None)
+        return None
+
+    return ormsgpack.unpackb(unpack(data)[2], ext_hook=rebuild, option=ormsgpack.OPT_NON_STR_KEYS)[0]
 
 
 def _is_history(key: Any, value: Any) -> bool:

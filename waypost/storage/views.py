@@ -159,7 +159,8 @@ def events(tx: Tx, run: Row, after: int) -> list[Event]:
                 "args": loads(asked[each["request"]]["args"]),
             }
         elif row["type"] == "decision":
-            each["value"] = loads(asked[each["request"]]["value"])
+            request = asked[each["request"]]  # If it was reopened, its value is a later decision's.
+            each["value"] = loads(request["value"]) if request["decided_at"] == row["at"] else None
         elif call := calls.get(each.get("key")):
             each |= {"result": call.result} if row["type"].endswith("_finished") else {"args": call.args}
     return [

@@ -1,10 +1,12 @@
 """Between Waypost's tools and LangChain's."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import BaseTool, StructuredTool, ToolException
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, ToolException
+from langchain_core.tools.base import _is_injected_arg_type, get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_function
 from pydantic import BaseModel, ValidationError
 
@@ -37,6 +39,7 @@ class _AsGiven:
 
 
 def from_langchain(original: BaseTool) -> Tool:
+    _refuse_injected(original)
     described = original.tool_call_schema
     parameters: Parameters
     if original.args_schema is not None and isinstance(described, type) and issubclass(described, BaseModel):
@@ -55,6 +58,22 @@ def from_langchain(original: BaseTool) -> Tool:
 
     is_async = getattr(original, "coroutine", type(original)._arun is not BaseTool._arun)
     return Tool(original.name, original.description, acall if is_async else call, _AsGiven(parameters, original))
+
+
+def _refuse_injected(original: BaseTool) -> None:
+    function = getattr(original, "func", None) or getattr(original, "coroutine", None)
+    parameters = inspect.signature(function).parameters if function else {}
+    for name, annotation in get_all_basemodel_annotations(original.get_input_schema()).items():
+        is_needed = name in parameters and parameters[name].default is inspect.Parameter.empty
+        if (
+            is_needed
+            and _is_injected_arg_type(annotation)
+            and not _is_injected_arg_type(annotation, InjectedToolCallId)
+        ):
+            raise InvalidInput(
+                f"Tool {original.name} takes {name}, which only LangGraph's ToolNode can fill. "
+                "Make it a function with a ToolContext parameter, or keep it in create_agent unwrapped."
+            )
 
 
 def _result(reply: Any) -> Any:

@@ -62,6 +62,7 @@ async def stored_outcome(scope: Scope, key: str) -> Outcome | None:
 async def perform(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | Held:
     """Run a call if it may run. One that is in the ledger already gives its stored outcome."""
     attempt = scope.attempt
+    attempt.owed.pop(call.key, None)
     if call.tool.effect == "read":
         return await _perform(scope, call, skip)
     if (task := attempt.writes.get(call.key)) is None:
@@ -112,7 +113,7 @@ async def _admit(scope: Scope, call: Call, *, may_begin: bool, skip: bool) -> Ou
 
 async def _attempt(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
     if call.tool.effect == "read":
-        return await writes.store(scope, call, begun, await reads.read(scope, call.tool, begun.checked, call.key))
+        return await writes.store(scope, call, begun, await reads.read(scope, call.tool, begun, call.key))
     return await writes.write(scope, call, begun)
 
 

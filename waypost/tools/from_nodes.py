@@ -13,7 +13,7 @@ from waypost.attempts.scope import Scope, current_scope
 from waypost.errors import Abandoned, Forbidden, InvalidInput, Rejected, ToolError
 from waypost.plain import plain
 from waypost.tools.definition import Tool
-from waypost.tools.execution import perform, propose
+from waypost.tools.execution import perform, propose, stored_outcome
 from waypost.tools.gate import Held
 
 T = TypeVar("T")
@@ -24,6 +24,7 @@ _roomy: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
     # The key is taken now, not when the call is awaited, so that `gather` numbers calls as they are written.
     scope, _, task, key = next_call(f"Calling {tool.name}")
+    scope.attempt.owed.pop(key, None)
     return minding(task, _call(scope, task, tool, plain(args), key))
 
 
@@ -42,6 +43,7 @@ async def _call(scope: Scope, task: Task, tool: Tool, args: dict[str, Any], key:
     try:
         call = await propose(scope, tool, args, key)
     except InvalidInput as error:
+        await stored_outcome(scope, key)  # If they once did, the tool has changed.
         raise InvalidInput(f"The arguments do not fit {tool.name}: {error}.") from None
     await scope.trace_decisions()
     while isinstance(outcome := await perform(scope, call), Held):

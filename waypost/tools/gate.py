@@ -1,6 +1,6 @@
 """Whether a call may begin. Each function here is one transaction, so what it decides is stored as it does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from waypost.errors import Incompatible, InvalidInput
@@ -55,10 +55,11 @@ class Ready:
 
 @dataclass(frozen=True)
 class Begun:
-    """The intent is stored: the call must now be made, with these arguments."""
+    """The intent is stored: the call must now be made, with these arguments and `answers` to its questions."""
 
     attempt: int
     checked: Checked
+    answers: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,12 @@ def admit(run: RunTx, call: Call, owner: str | None, *, skip: bool = False) -> O
         case "started" if row["effect"] == "read" and row["tries"] >= READ_RESTARTS:
             return _end(run, row, "failed", f"The process stopped during this call {READ_RESTARTS} times.")
         case "started" | "ready":
-            return _begin(run, call, row, owner, loads(row["args"]))
+            asked = _questions(run, call.key)
+            if asked and asked[-1].state == "open":
+                return Held(asked[-1].id)
+            begun = _begin(run, call, row, owner, loads(row["args"]))
+            answers = tuple(each.value if each.state == "answered" else None for each in asked)
+            return replace(begun, answers=answers) if isinstance(begun, Begun) else begun
     return outcome_of(row)
 
 
@@ -124,6 +130,20 @@ def doubt(run: RunTx, tool: Tool, row: Row, why: str) -> Request:
         ledger.update(run, row["key"], state="unknown", result=dumps(why))
     args, schema = loads(row["args"]), tool.parameters.schema
     return requests.ask(run, Ask(row["key"], "unknown_outcome", "call", why, row["worker"], tool.name, args, schema))
+
+
+def question(run: RunTx, call: Call, row: Row, asked: Any, schema: Any) -> None:
+    """A tool that is safe to repeat called `interrupt()`. It runs again from its start once that is answered."""
+    key = f"{call.key}?{len(_questions(run, call.key))}"
+    ledger.update(run, call.key, state="ready", tries=row["tries"] - 1)
+    requests.ask(run, replace(requests.interruption(key, call.worker, asked, schema), tool=call.tool.name))
+
+
+def _questions(run: RunTx, key: str) -> list[Request]:
+    found: list[Request] = []
+    while request := requests.standing(run, f"{key}?{len(found)}", "question"):
+        found.append(request)
+    return found
 
 
 def _is_safe_to_repeat(tool: Tool, row: Row) -> bool:

@@ -16,30 +16,39 @@ from waypost.attempts.attempt import Attempt
 from waypost.attempts.scope import current
 from waypost.attempts.threads import is_async
 from waypost.errors import ToolError, describe
-from waypost.plain import as_text, plain, shorten
+from waypost.plain import as_text, plain, shorten, shown
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.tracing import span
+from waypost.tools import surroundings
 from waypost.tools.definition import Tool, ToolContext, inside_tool
-from waypost.tools.schemas import Checked
+from waypost.tools.gate import Begun
 
 MAX_RESULT_CHARS = 5_000_000
+_CANNOT_ASK = (
+    "interrupt(), which would run this write again from its start. Use tool(approval=True), or if that is safe, "
+    'effect="idempotent"'
+)
 _PASSING_STATUS = (408, 425, 429, 500, 502, 503, 504)
 _PASSING_NAMES = {"TransportError", "ClientConnectionError", "ConnectionError", "Timeout", "TimeoutError"}
 
 
 @dataclass(frozen=True)
 class Ending:
-    """The function returned, `refused` (nothing happened), or `broke` (who knows). `value` is plain data."""
+    """The function returned, `refused` (nothing happened), `broke` (who knows), or `asked` a question.
 
-    how: Literal["returned", "refused", "broke"]
+    `value` is plain data: for a question, what `interrupt()` was given and the schema of an answer.
+    """
+
+    how: Literal["returned", "refused", "broke", "asked"]
     value: Any
     seconds: float
     note: str | None = None
     is_passing: bool = False
 
 
-async def invoke(attempt: Attempt, tool: Tool, checked: Checked, key: str, function: Any = None) -> Ending:
+async def invoke(attempt: Attempt, tool: Tool, begun: Begun, key: str, function: Any = None) -> Ending:
     """Call the tool, or `function` in its place. Run this in a task of its own: it changes the context."""
+    caller, checked = current.get(), begun.checked
     current.set(None)
     inside_tool.set(True)
     services, context = attempt.services, ToolContext.of(attempt, key)
@@ -56,14 +65,17 @@ async def invoke(attempt: Attempt, tool: Tool, checked: Checked, key: str, funct
 
     try:
         async with span(attempt.traced, "tool", tool.name, checked.values) as traced:
+            surroundings.enter(attempt, begun.answers, in_workflow=bool(caller and caller.places))
             intercept = services.intercept
             result = traced.output = await (
                 intercept(tool, checked.values, context, proceed) if intercept else proceed()
             )
     except (ToolError, ToolException) as error:
         return ending("refused", _safe(str(error) or "The tool refused the call."))
-    except GraphInterrupt:
-        return ending("broke", "It called interrupt(), which a tool cannot do. Use tool(approval=...).")
+    except GraphInterrupt as pause:
+        if tool.effect == "write":
+            return ending("broke", _CANNOT_ASK)
+        return ending("asked", shown({"asked": pause.args[0][0].value, "schema": pause.args[0][0].response_schema}))
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise

@@ -9,8 +9,8 @@ from waypost.attempts.scope import Scope
 from waypost.plain import digest, dumps, loads
 from waypost.records import moment
 from waypost.tools.definition import Tool
+from waypost.tools.gate import Begun
 from waypost.tools.invoking import Ending, invoke
-from waypost.tools.schemas import Checked
 
 STALE_SECONDS = 86_400
 
@@ -32,7 +32,7 @@ async def breaker_record(scope: Scope, tool: Tool, ending: Ending) -> None:
         scope.emit("breaker", name=f"tool:{tool.name}", state=change)
 
 
-async def read(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
+async def read(scope: Scope, tool: Tool, begun: Begun, key: str) -> Ending:
     attempt = scope.attempt
     controls = attempt.services.controls
     keep = max(tool.cache or 0, STALE_SECONDS if tool.fallback == "stale" else 0)
@@ -41,13 +41,13 @@ async def read(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
         # Two agents may each have a tool of one name.
         code = [getattr(tool.function, part, "") for part in ("__module__", "__qualname__")]
         who = [attempt.user, attempt.roles, attempt.context]
-        name = f"read:{digest(tool.name, tool.signature, code, checked.canonical, who)}"
+        name = f"read:{digest(tool.name, tool.signature, code, begun.checked.canonical, who)}"
         kept = loads(await controls.cache_get(name))
     if kept and tool.cache and time.time() - kept["at"] < tool.cache:
         scope.emit("cache_hit", tool=tool.name)
         return Ending("returned", kept["value"], 0.0)
 
-    ending = await _with_retries(scope, tool, checked, key)
+    ending = await _with_retries(scope, tool, begun, key)
     if ending.how == "returned" and name:
         await controls.cache_put(name, dumps({"at": time.time(), "value": ending.value}).encode(), keep, attempt.user)
     if ending.how != "broke":
@@ -58,16 +58,16 @@ async def read(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
         return Ending("returned", kept["value"], ending.seconds, note)
     if callable(tool.fallback):
         scope.emit("fallback", tool=tool.name, to="function")
-        other = await _once(scope, tool, checked, key, tool.fallback)
+        other = await _once(scope, tool, begun, key, tool.fallback)
         if other.how == "returned":
             return replace(other, note="This result is from a fallback: the tool is failing now.")
     return ending
 
 
-async def _with_retries(scope: Scope, tool: Tool, checked: Checked, key: str) -> Ending:
+async def _with_retries(scope: Scope, tool: Tool, begun: Begun, key: str) -> Ending:
     tries = 0
     while not (wait := await breaker_wait(scope, tool)):
-        ending = await _once(scope, tool, checked, key)
+        ending = await _once(scope, tool, begun, key)
         await breaker_record(scope, tool, ending)
         tries += 1
         if not ending.is_passing or tries > tool.retries or scope.seconds_left <= 0:
@@ -77,9 +77,9 @@ async def _with_retries(scope: Scope, tool: Tool, checked: Checked, key: str) ->
     return Ending("broke", f"{tool.name} keeps failing, so it is not being called for {wait:.0f} s.", 0.0)
 
 
-async def _once(scope: Scope, tool: Tool, checked: Checked, key: str, function: object = None) -> Ending:
+async def _once(scope: Scope, tool: Tool, begun: Begun, key: str, function: object = None) -> Ending:
     # Not wait_for: that would wait for a tool that ignores its cancellation.
-    task = asyncio.create_task(invoke(scope.attempt, tool, checked, key, function))
+    task = asyncio.create_task(invoke(scope.attempt, tool, begun, key, function))
     try:
         await asyncio.wait([task], timeout=tool.timeout)
         if task.done():

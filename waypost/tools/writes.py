@@ -23,10 +23,10 @@ HAS_ENDED = "It is no longer running here."
 
 
 async def write(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
-    """Make one attempt and store how it ended. None means that this left its outcome in doubt."""
+    """Make one attempt and store how it ended. None means that this left it in doubt, or waiting for an answer."""
     attempt, tool = scope.attempt, call.tool
     services = attempt.services
-    task = asyncio.create_task(invoke(attempt, tool, begun.checked, call.key))
+    task = asyncio.create_task(invoke(attempt, tool, begun, call.key))
     services.calls[task] = (attempt.run_id, call.key)
     await asyncio.wait([task], timeout=tool.timeout)
     if task.done():
@@ -83,6 +83,10 @@ def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = F
     if ending.how == "returned":
         return Outcome("done", ending.value, ledger.finish(run, row, "done", ending.value, **how))
     if not is_latest:
+        return None
+    if ending.how == "asked":
+        if not late:  # Otherwise its request would reach a run that has moved on.
+            gate.question(run, call, row, **ending.value)
         return None
     # A refusal speaks only for its own attempt, and an idempotent call was tried again while in doubt.
     is_clear = ending.how == "refused" and not (call.tool.effect == "idempotent" and row["tries"] > 1)

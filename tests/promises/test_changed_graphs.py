@@ -1,0 +1,126 @@
+"""P3 and P6 when a deploy changes a graph under a waiting run: nothing is dropped, and nothing is decided."""
+
+import logging
+
+import pytest
+from langchain.agents import create_agent
+from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Send, interrupt
+from pydantic import BaseModel
+
+from waypost import Agent, Incompatible, Runner, Team, Workflow, tool
+from waypost.testing import ScriptedModel, call
+
+
+def paying(world, name="pay", in_cents=False):
+    def pay(amount: int) -> None:
+        world.log("charge")
+
+    def pay_cents(cents: int) -> None:
+        world.log("charge")
+
+    return tool(pay_cents if in_cents else pay, name=name, approval=True)
+
+
+def one(name, node):
+    return StateGraph(MessagesState).add_node(name, node).add_edge(START, name).compile()
+
+
+def model(*lines):
+    return ScriptedModel([*lines, "Done."], by_turn=True)
+
+
+def direct(pay, name):
+    return one(name, lambda _: {"messages": AIMessage(str(pay(1)))})
+
+
+def sent(pay, name):
+    graph = StateGraph(MessagesState).add_node(name, direct(pay, "inner"))
+    return graph.add_conditional_edges(START, lambda state: [Send(name, state)])
+
+
+def invoked(graph):
+    return one("outer", lambda state: graph.invoke(state))
+
+
+def agent(pay, name="payer"):
+    return Agent(name, model=model(call("pay", amount=1)), tools=[pay])
+
+
+def led(worker, called):
+    return Team("w", model=model(call(called, task="Pay.")), workers=[worker])
+
+
+RENAMED = {
+    "a node": lambda pay, name: Workflow("w", direct(pay, name)),
+    "a subgraph's node": lambda pay, name: Workflow("w", one("outer", direct(pay, name))),
+    "the target of a Send": lambda pay, name: Workflow("w", sent(pay, name)),
+    "an invoked graph's node": lambda pay, name: Workflow("w", invoked(direct(pay, name))),
+    "a worker's node": lambda pay, name: led(Workflow("inner", direct(pay, name)), "inner"),
+    "a worker": lambda pay, name: led(agent(pay, name), "old"),
+}
+HOLDERS = {
+    "create_agent": lambda pay: Workflow("w", create_agent(model(call("pay", amount=1)), [pay.as_langchain()])),
+    "a nested agent": lambda pay: Workflow("w", one("outer", agent(pay).graph().compile())),
+}
+
+
+def refused_then_paid(db, world, old, new):
+    with Runner(old, db=db) as before, Runner(new, db=db) as after:
+        (request,) = before.run(old, "Go.").pending
+        with pytest.raises(Incompatible, match="earlier code"):
+            after.approve(request.id)
+        run = after.get(request.run_id)
+        assert (run.status, run.error, run.pending, world.effects) == ("waiting", None, [request], [])
+        assert (before.approve(request.id).status, world.effects) == ("completed", ["charge"])
+
+
+@pytest.mark.parametrize("what", RENAMED)
+def test_an_approval_stays_open_if_its_place_was_renamed(db, world, what):
+    refused_then_paid(db, world, *(RENAMED[what](paying(world), name) for name in ("old", "new")))
+
+
+@pytest.mark.parametrize("change", [{"name": "send"}, {"in_cents": True}])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_an_approval_stays_open_if_a_workflows_tool_changed(db, world, holder, change):
+    refused_then_paid(db, world, HOLDERS[holder](paying(world)), HOLDERS[holder](paying(world, **change)))
+
+
+def test_a_call_whose_approval_was_taken_back_can_be_rejected_with_its_neighbour_still_open(runner, world):
+    def holder(pay):
+        tools = [pay.as_langchain(), world.refund.as_langchain()]
+        return Workflow("w", create_agent(model([call("pay", amount=1), call("refund", order="1")]), tools))
+
+    asked = {request.tool: request.id for request in runner.run(holder(paying(world)), "Go.").pending}
+    with Runner(holder(paying(world, "send")), db=runner.aio.settings.db) as after:
+        with pytest.raises(Incompatible):
+            after.approve(asked["pay"])
+        assert {request.id for request in after.pending()} == set(asked.values())
+        run = after.reject(asked["pay"], reason="Gone.")
+        decided = [e.data for e in after.events(run.id) if e.type == "decision" and e.data["tool"] == "pay"]
+        said = [(each["state"], each["value"]) for each in decided]
+        assert said == [("approved", None), ("reopened", None), ("rejected", "Gone.")]
+        assert after.approve(asked["refund"]).status == "completed"
+    assert len(world.effects) == 1 and "charge" not in world.effects
+
+
+class Order(BaseModel):
+    id: int
+
+
+class Ordered(MessagesState):
+    order: Order
+
+
+def test_an_answer_is_not_lost_to_a_renamed_node_of_a_subgraph(db, caplog):
+    def asking(name):
+        inner = StateGraph(Ordered).add_node(name, lambda _: {"messages": interrupt("Say?")}).add_edge(START, name)
+        return Workflow("w", StateGraph(Ordered).add_node("outer", inner.compile()).add_edge(START, "outer"))
+
+    with Runner(asking("old"), db=db) as before, Runner(asking("new"), db=db) as after:
+        (request,) = before.run("w", {"messages": [], "order": Order(id=1)}).pending
+        with pytest.raises(Incompatible, match="outer/old"):
+            after.answer(request.id, "Yes")
+        assert before.answer(request.id, "Yes").messages[-1].text == "Yes"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
