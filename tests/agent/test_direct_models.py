@@ -10,7 +10,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import BaseModel
 
 from tests.models.loopback import Loopback, Say, calls
-from waypost import Agent, InvalidInput, Workflow
+from waypost import Agent, InvalidInput, Limits, Workflow
+from waypost.testing import ScriptedModel
 
 
 class Guess(BaseModel):
@@ -29,6 +30,22 @@ def test_a_model_that_cannot_bind_tools_acts_in_json(runner, world):
 def test_a_model_that_cannot_bind_tools_gives_a_typed_answer(runner, form):
     model = FakeListChatModel(responses=[form % '{"answer": "Oslo", "sure": true}'])
     assert runner.run(Agent("a", model=model, output=Guess), "Where?").output == Guess(answer="Oslo", sure=True)
+
+
+def test_a_typed_answer_may_have_one_field_named_answer(runner):
+    class Only(BaseModel):
+        answer: str
+
+    model = FakeListChatModel(responses=['{"answer": "Oslo"}'])
+    assert runner.run(Agent("a", model=model, output=Only), "Where?").output == Only(answer="Oslo")
+
+
+def test_a_replay_stops_a_nodes_own_model_where_the_run_was_stopped(runner):
+    model = ScriptedModel(lambda prompt: "Again.")
+    graph = StateGraph(MessagesState).add_node("think", lambda _: {"messages": model.invoke("Go on.")})
+    run = runner.run(Workflow("w", graph.add_edge(START, "think").add_edge("think", "think"), limits=Limits(3)), "Go.")
+    runner.replay(run.id, allow_nodes=True)
+    assert len(model.prompts) == 3 + 3
 
 
 def streaming(server, **more):

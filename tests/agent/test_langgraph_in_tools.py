@@ -4,7 +4,8 @@ import pytest
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
 from langchain_core.tools import tool as langchain_tool
-from langgraph.config import get_stream_writer
+from langgraph.config import get_config, get_stream_writer
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.runtime import get_runtime
 from langgraph.types import interrupt
 
@@ -24,9 +25,8 @@ either = pytest.mark.parametrize("holder", [in_agent, in_workflow])
 
 
 @either
-@pytest.mark.parametrize("effect", ["read", "idempotent"])
-def test_a_tool_that_is_safe_to_repeat_can_ask(db, holder, effect):
-    @tool(effect=effect, retries=0)
+def test_a_read_can_ask(db, holder):
+    @tool(effect="read")
     def book() -> list:
         return [interrupt("哪天？"), interrupt("How many?", response_schema=int), interrupt("A wish?")]
 
@@ -43,8 +43,9 @@ def test_a_tool_that_is_safe_to_repeat_can_ask(db, holder, effect):
 
 
 @either
-def test_a_write_that_asks_is_not_run_again(runner, world, holder):
-    @tool
+@pytest.mark.parametrize("effect", ["write", "idempotent"])
+def test_a_write_that_asks_is_in_doubt(runner, world, holder, effect):
+    @tool(effect=effect, retries=0)
     def pay() -> None:
         world.log("charge")
         interrupt("Was that right?")
@@ -65,6 +66,30 @@ def test_a_tool_has_the_runs_context_and_a_graph_that_it_runs_starts_afresh(runn
     lines = [call("consult", about="a"), call("consult", about="b")]
     run = runner.run(holder(consult, lines), "Go.", context={"shop": "north"})
     assert [each.text for each in run.messages[2:4]] == ["north: 1 message"] * 2
+
+
+def test_an_answer_is_for_its_own_call_only(runner):
+    @tool(effect="read", cache=600)
+    def check() -> str:
+        return interrupt("Go ahead?")
+
+    def both(_):
+        return {"messages": f"{check()} {interrupt('Go ahead?')}"}
+
+    workflow = Workflow("w", StateGraph(MessagesState).add_node(both).add_edge(START, "both"))
+    run = runner.answer(runner.run(workflow, "Go.").pending[0].id, "yes")
+    assert runner.answer(run.pending[0].id, "no").messages[-1].text == "yes no"
+    assert runner.replay(run.id, allow_nodes=True).difference is None
+    assert runner.run(workflow, "Go.").pending[0].tool == "check"
+
+
+def test_a_tool_sees_what_its_graph_was_configured_with(runner):
+    @tool(effect="read")
+    def where() -> str:
+        return get_config()["configurable"]["region"]
+
+    graph = in_workflow(where, call("where")).graph().with_config(configurable={"region": "eu"})
+    assert runner.run(Workflow("w", graph), "Go.").messages[2].text == "eu"
 
 
 def test_a_tool_that_only_a_tool_node_can_call_is_refused_at_once():

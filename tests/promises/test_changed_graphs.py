@@ -1,12 +1,14 @@
 """P3 and P6 when a deploy changes a graph under a waiting run: nothing is dropped, and nothing is decided."""
 
+import asyncio
 import logging
 
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Send, interrupt
+from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from waypost import Agent, Incompatible, Runner, Team, Workflow, tool
@@ -31,8 +33,8 @@ def model(*lines):
     return ScriptedModel([*lines, "Done."], by_turn=True)
 
 
-def direct(pay, name):
-    return one(name, lambda _: {"messages": AIMessage(str(pay(1)))})
+def direct(pay, name, given=1):
+    return one(name, lambda _: {"messages": AIMessage(str(pay(given)))})
 
 
 def sent(pay, name):
@@ -103,6 +105,45 @@ def test_a_call_whose_approval_was_taken_back_can_be_rejected_with_its_neighbour
         assert said == [("approved", None), ("reopened", None), ("rejected", "Gone.")]
         assert after.approve(asked["refund"]).status == "completed"
     assert len(world.effects) == 1 and "charge" not in world.effects
+
+
+def test_a_call_that_unchanged_code_left_behind_is_not_taken_for_a_change(runner, world):
+    pay = paying(world)
+
+    async def doomed(_):
+        await asyncio.gather(pay.ainvoke({"amount": 1}), return_exceptions=True)
+        raise ValueError("It broke.")
+
+    inner = StateGraph(MessagesState).add_node(doomed, error_handler=lambda _: Command(goto="second"))
+    inner.add_node("second", direct(world.refund, "refund", "1")).add_edge(START, "doomed")
+    run = runner.run(Workflow("w", one("outer", inner.compile())), "Go.")
+    (second,) = (request for request in run.pending if request.tool == "refund")
+    assert (runner.approve(second.id).status, len(world.effects)) == ("completed", 1)
+
+
+def test_an_entrypoint_that_drops_its_task_does_not_complete(db, world):
+    paid = task(lambda: paying(world)(1), name="paid")
+
+    def entered(makes_call):
+        @entrypoint()
+        def start(_):
+            if makes_call:
+                paid().result()
+
+        return Workflow("w", start)
+
+    with Runner(entered(True), db=db) as before, Runner(entered(False), db=db) as after:
+        assert before.approve(before.run("w", "Go.").pending[0].id).status == "completed"
+        with pytest.raises(Incompatible, match="open call to pay"):
+            after.approve(before.run("w", "Go.").pending[0].id)
+    assert world.effects == ["charge"]
+
+
+def test_saying_no_under_a_renamed_node_ends_the_run_with_the_reason(db, world):
+    old, new = (Workflow("w", direct(paying(world), name)) for name in ("old", "new"))
+    with Runner(old, db=db) as before, Runner(new, db=db) as after:
+        run = after.reject(before.run("w", "Go.").pending[0].id)
+    assert run.status == "failed" and "node old" in run.error
 
 
 class Order(BaseModel):

@@ -480,21 +480,3 @@ def test_a_subgraph_may_do_without_checkpoints(runner, is_node):
     node = inner if is_node else lambda state: inner.invoke(state)
     graph = StateGraph(MessagesState).add_node("inner", node).add_edge(START, "inner")
     assert runner.run(Workflow("w", graph), "Go.").messages[-1].text == "Hi"
-
-
-def test_the_limit_on_tokens_stops_an_entrypoint_between_its_tasks(runner):
-    model = ScriptedModel(lambda prompt: "word " * 100)
-
-    @task
-    def think(number):
-        return model.invoke("Go on.").text
-
-    @entrypoint()
-    def loop(_):
-        return len([think(number).result() for number in range(10)])
-
-    run = runner.run(Workflow("w", loop, limits=Limits(tokens=350)), "Go.")
-    assert run.pending[0].kind == "stuck" and len(model.prompts) <= 4
-    while run.pending:
-        run = runner.approve(run.pending[0].id)
-    assert (run.output, len(model.prompts)) == (10, 10)

@@ -5,8 +5,8 @@ import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.server.support import serving
-from waypost import Agent, Workflow
-from waypost.testing import ScriptedModel
+from waypost import Agent, Guard, Team, Workflow
+from waypost.testing import ScriptedModel, call
 
 MODES = ["values", "updates", "messages-tuple", "custom"]
 FORMS = {
@@ -47,3 +47,19 @@ async def test_a_user_gets_an_answer_only_once_it_is_approved(db, form):
         await server.runner.approve(second.id)
         assert await showing("hasty", server, "ann", first) == []
         assert {f"/api/runs/{first.run_id}", "/threads/t"} <= set(await showing("A fair reply", server, "ann", first))
+
+
+async def test_a_draft_is_not_quoted_by_a_goal_check_a_guards_model_or_a_workers_report(server):
+    judge = ScriptedModel(lambda prompt: f"It says: {prompt[-1].text}")
+
+    async def guard(text):
+        return "hasty" not in "".join([chunk.text async for chunk in judge.astream(text)])
+
+    checks = ['{"on_track": false, "reason": "A hasty draft will not do."}', '{"on_track": true}']
+    model = ScriptedModel([call("update_plan", steps=["Reply"]), "A hasty draft", "As hasty"], checks=checks)
+    agent = Agent("a", model=model, planning="always", guards=[Guard(guard, on="answer")])
+    worker = Workflow("w", agent.graph(then="log").add_node("log", lambda _: {"messages": "Logged", "output": None}))
+    team = Team("t", model=ScriptedModel([call("w", task="Reply."), "Done."]), workers=[worker])
+    events = [event async for event in server.runner.stream(team, "Go.")]
+    assert {"check", "guard", "task_finished", "completed"} <= {event.type for event in events}
+    assert [event.type for event in events if "hasty" in str(event.data)] == []

@@ -15,6 +15,7 @@ import waypost.telemetry.metrics  # noqa: F401
 from waypost.attempts.branches import Branches
 from waypost.attempts.halts import Stopped
 from waypost.attempts.meter import Meter, WorkerMeter
+from waypost.attempts.owed import Owed
 from waypost.attempts.services import Services
 from waypost.plain import loads
 from waypost.records import Limits
@@ -51,8 +52,7 @@ class Attempt:
         self.controls: set[RunControl] = set()
         self.writes: dict[str, asyncio.Task[Any]] = {}
         """Writes under way, by ledger key. Cancelling a node does not cancel them."""
-        self.owed: dict[str, str] = {}
-        """The calls that were open when this attempt began, and that it has not come to yet."""
+        self.owed = Owed(self.run_id)
         self.stop_as: str | None = None
         self.traced = False
         self.trace_config: Callable[[], RunnableConfig] = RunnableConfig

@@ -10,10 +10,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, LLMResult
 from langgraph.constants import TAG_NOSTREAM
-from langgraph.errors import GraphDrained
 from langgraph.runtime import RunControl
 
-from waypost.attempts.places import PLACE, TASK_NS, Places
+from waypost.attempts.places import IN_TOOL, OWN_NODE, PLACE, TASK_NS, Places
 from waypost.attempts.scope import Scope
 from waypost.errors import ModelFailed
 from waypost.models.prices import Tokens, listed_pricer, own_pricer
@@ -50,17 +49,10 @@ class DirectModels(BaseCallbackHandler):
         metadata = kwargs.get("metadata") or {}
         # The gateway follows its own calls.
         if "waypost_purpose" not in metadata and metadata.get(PLACE) == self._scope.place:
-            self._stop_if_spent(metadata)
-            is_spoken = not self._scope.is_quiet and TAG_NOSTREAM not in (kwargs.get("tags") or ())
+            # What a tool, a guard or an approval rule asks a model is not said to the user.
+            is_aside = metadata.get(OWN_NODE) or IN_TOOL in metadata or TAG_NOSTREAM in (kwargs.get("tags") or ())
+            is_spoken = not (is_aside or self._scope.is_quiet)
             self._calls[run_id] = _Call(time.monotonic(), messages[0], metadata, is_spoken)
-
-    def _stop_if_spent(self, metadata: dict[str, Any]) -> None:
-        """A loop inside one node, or an `@entrypoint`, never comes to the end of its step."""
-        scope = self._scope
-        is_spent = scope.attempt.meter.over_budget() or any(meter.spent_on_models() for meter in scope.meters)
-        if is_spent and (task := self._places.tasks.get(metadata.get(TASK_NS, ""))):
-            task.parked = True
-            raise GraphDrained("the run reached a limit on tokens or money")
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         call, chunk = self._calls.get(run_id), kwargs.get("chunk")

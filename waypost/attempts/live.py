@@ -19,30 +19,26 @@ class Live:
         self._early: dict[str, News] = {}
 
     @asynccontextmanager
-    async def follow(self, run_id: str, *, tokens: bool) -> AsyncIterator[News]:
-        """A queue that gets None whenever events were stored, and with `tokens` each token."""
+    async def follow(self, run_id: str, *, tokens: bool, stands_in: bool = False) -> AsyncIterator[News]:
+        """A queue that gets None whenever events were stored, and with `tokens` each token.
+
+        One that `stands_in` follows for someone who is on their way, and hands them the tokens so far.
+        """
         news: News = asyncio.Queue()
-        early = self._early.pop(run_id, None) if tokens else None
+        early = self._early.pop(run_id, None) if tokens and not stands_in else None
         while early and not early.empty():
             news.put_nowait(early.get_nowait())
         self._followers[run_id][news] = tokens
+        if stands_in:
+            self._early[run_id] = news
         try:
             yield news
         finally:
+            if self._early.get(run_id) is news:
+                del self._early[run_id]
             del self._followers[run_id][news]
             if not self._followers[run_id]:
                 del self._followers[run_id]
-
-    @asynccontextmanager
-    async def stand_in(self, run_id: str) -> AsyncIterator[None]:
-        """Follow for someone who is on their way. They get the tokens that came before them."""
-        async with self.follow(run_id, tokens=True) as news:
-            self._early[run_id] = news
-            try:
-                yield
-            finally:
-                if self._early.get(run_id) is news:
-                    del self._early[run_id]
 
     async def wants_tokens(self, run_id: str) -> bool:
         return any(self._followers.get(run_id, {}).values())

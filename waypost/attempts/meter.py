@@ -51,17 +51,12 @@ class Meter:
     def spent(self, *, turns: bool = True) -> str | None:
         """The limit that allows no further turn, in words. `turns=False` is for a turn that is counted already."""
         if self._record:
-            return None  # Where a limit fell among parallel workers was chance. A replay ends with its record.
+            return self._record.limit_met(f"{self.key}:{self.grants}", self.total.turns) if turns else None
         limits, used = self.limits, self.used
         if turns and used.turns + self._turns_under_way >= limits.turns:
             return f"{limits.turns:,} turns"
         if used.seconds >= limits.seconds:
             return f"{limits.seconds:g} seconds"
-        return self.spent_on_models()
-
-    def spent_on_models(self) -> str | None:
-        """The limit on tokens or money that is met, in words."""
-        limits, used = self.limits, self.used
         if used.tokens >= limits.tokens:
             return f"{limits.tokens:,} tokens"
         return f"${limits.cost:g}" if limits.cost is not None and used.cost >= limits.cost else None

@@ -9,11 +9,11 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from waypost.attempts.halts import Failed
 from waypost.attempts.scope import Scope, current_scope
-from waypost.errors import Incompatible, InvalidInput
+from waypost.errors import InvalidInput
 from waypost.records import Usage
 from waypost.storage import ledger
 
@@ -113,17 +113,12 @@ class Places(BaseCallbackHandler):
                 f"Node {node} caught the pause of a call that had to wait, and went on without it. "
                 "Catch ToolError there, not Exception, then resume."
             )
-        for key, tool in list(self._scope.attempt.owed.items()):
-            if key.startswith((f"{task.place}#", f"{task.place}/")):
-                raise Failed(
-                    Incompatible(
-                        f"Run {self._scope.attempt.run_id} has an open call to {tool}, which the node {node} no "
-                        "longer makes. Go on with the earlier code, or reject the call or cancel the run."
-                    )
-                )
+        self._scope.attempt.owed.check(node, task.place)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         task = self._ended(run_id, went_on=isinstance(error, GraphInterrupt))
+        if task and not isinstance(error, GraphBubbleUp):
+            self._scope.attempt.owed.waive(f"{task.place}#", f"{task.place}/")
         # It ended on these failures, so a retry policy or a resume is meant to try them again.
         for key in task.refusals if task else ():
             self._scope.attempt.journal.stage(partial(ledger.reopen, key=key))

@@ -31,10 +31,10 @@ class RedisLive(Live):
         self._changed = asyncio.Event()
 
     @asynccontextmanager
-    async def follow(self, run_id: str, *, tokens: bool) -> AsyncIterator[News]:
+    async def follow(self, run_id: str, *, tokens: bool, stands_in: bool = False) -> AsyncIterator[News]:
         channels = [self._channel(run_id, is_token) for is_token in {False, tokens}]
         self._listener = self._listener or self._link.spawn(self._listen())
-        async with super().follow(run_id, tokens=tokens) as news:
+        async with super().follow(run_id, tokens=tokens, stands_in=stands_in) as news:
             for channel in channels:
                 self._wanted[channel] = self._wanted.get(channel, 0) + 1
                 self._confirmed.setdefault(channel, asyncio.Event())

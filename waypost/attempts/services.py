@@ -39,6 +39,9 @@ class Record(Protocol):
     def compare_gate(self, key: str, tool: str, is_gated: bool) -> None:
         """Today's code would hold this call for approval, or would not."""
 
+    def limit_met(self, key: str, turns: int) -> str | None:
+        """The limit that stopped the recorded run at this point, if one did."""
+
 
 @dataclass
 class Services:

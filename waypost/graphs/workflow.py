@@ -132,8 +132,7 @@ class Workflow(Definition):
             if closed and isinstance(input, dict) and isinstance(input.get("messages"), list):
                 command = input | {"messages": [*closed, *input["messages"]]}
         elif saved is not None:
-            if scope.place:
-                await self._check_worker(scope)
+            await self._check_nodes(scope)
             paused = [
                 pause for _, channel, value in saved.pending_writes or () if channel == INTERRUPT for pause in value
             ]
@@ -205,6 +204,8 @@ class Workflow(Definition):
         if state is _INTERRUPTED:
             attempt.meter.check_budget()
             await (self._ask_for_steps(scope) if out_of_steps else scope.within_limits())
+            if attempt.services.record and scope.seconds_left <= 0:
+                raise Failed("It runs out of time where the recorded run did not.")
             return state, paused
         if isinstance(state, dict):
             state.pop(INTERRUPT, None)
@@ -249,12 +250,11 @@ class Workflow(Definition):
                 "Go on with the earlier code, or cancel the run."
             )
 
-    async def _check_worker(self, scope: Scope) -> None:
-        """A run's own graph is checked when the run is claimed."""
+    async def _check_nodes(self, scope: Scope) -> None:
         journal = scope.attempt.journal
         try:
-            await journal.commit(
-                lambda run: self.check_stored(run.tx, run["thread_id"], run.id, scope.namespace), "task"
+            await journal.store.db.read(
+                lambda tx: self.check_stored(tx, journal.thread_id, journal.run_id, scope.namespace)
             )
         except Incompatible as error:
             raise Failed(error) from None
@@ -279,6 +279,6 @@ def _finished(state: Any) -> Finished:
         for name in ("structured_response", "output") if isinstance(state, dict) else ():
             if state.get(name) is not None:
                 return plain(state[name])
-        return answer_text(messages[-1]) if messages and messages[-1].type == "ai" else plain(state)
+        return answer_text(messages[-1]) if messages and messages[-1].type == "ai" else plain(without_drafts(state))
 
     return Finished(state, messages, report)

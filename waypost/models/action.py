@@ -13,7 +13,7 @@ from waypost.models.faults import Fault
 from waypost.models.history import all_calls
 from waypost.models.replies import CUT_OFF, broken, is_cut_off
 from waypost.models.text import answer_text, find_json, raw_text
-from waypost.plain import dumps, loads
+from waypost.plain import as_text, dumps, loads
 
 _TOOL_NAME = re.compile(r'\{\s*"tool"\s*:\s*"([^"]+)"')
 _OPENS_ACTION = re.compile(r'\{\s*"(?:tool|answer)"')
@@ -98,6 +98,11 @@ def rewrite(messages: Sequence[BaseMessage], *, wrap_answers: bool = True) -> li
     return turns
 
 
+def _wraps_an_object(action: dict[str, Any]) -> bool:
+    """Otherwise `answer` is a field of the typed answer itself."""
+    return list(action) == ["answer"] and as_text(action["answer"]).lstrip().startswith("{")
+
+
 def read(message: AIMessage, *, is_typed: bool) -> AIMessage:
     """An action as an ordinary call or answer. Prose, from a server that ignored the schema, is an answer."""
     if message.tool_calls or message.invalid_tool_calls:
@@ -113,7 +118,7 @@ def read(message: AIMessage, *, is_typed: bool) -> AIMessage:
             call = ToolCall(type="tool_call", name=action["tool"], args=args, id=call_id)
             return message.model_copy(update={"content": "", "tool_calls": [call]})
         invalid = broken(action["tool"], "{}", call_id, problem)
-    elif is_typed and isinstance(action, dict) and list(action) != ["answer"]:
+    elif is_typed and isinstance(action, dict) and not _wraps_an_object(action):
         return message
     elif isinstance(action, dict) and "answer" in action:
         answer = action["answer"] if isinstance(action["answer"], str | None) else _json(action["answer"])

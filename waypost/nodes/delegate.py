@@ -140,6 +140,7 @@ class _Job:
             except GivenUp as error:
                 if self.worker.name not in self.crew.optional:
                     raise
+                self.scope.attempt.owed.waive(f"{self.key}/", f"{self.key}.")
                 row = await self._end("failed", str(error), [])
         return row
 

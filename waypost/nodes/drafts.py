@@ -1,21 +1,22 @@
 """The replies of an agent whose answers are screened. Its model reads them whole; users see only their calls."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage
 
 from waypost.memory.history import calls_of
 from waypost.nodes.builtins import ANSWER
 
+Message = TypeVar("Message", bound=BaseMessage)
 _MARK = "waypost_draft"
 
 
-def as_draft(reply: AIMessage) -> AIMessage:
+def as_draft(reply: Message) -> Message:
     return reply.model_copy(update={"response_metadata": reply.response_metadata | {_MARK: True}})
 
 
 def is_draft(message: Any) -> bool:
-    return isinstance(message, AIMessage) and _MARK in message.response_metadata
+    return isinstance(message, BaseMessage) and _MARK in message.response_metadata
 
 
 def passed(draft: BaseMessage) -> BaseMessage:

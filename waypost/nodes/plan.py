@@ -65,7 +65,8 @@ async def _ask(step: Step) -> Thought:
     """Ask for this turn. If the model's context proves smaller than the budget, shrink to it and ask again."""
     agent, scope, progress = step.agent, step.scope, step.progress
     turn = progress["turn"] + 1
-    mishaps = await scope.replayed(f"{turn}:mishaps") or {"hints": scope.all_hints, "budgets": []}
+    news = {} if step.attempt.services.record else scope.all_hints
+    mishaps = await scope.replayed(f"{turn}:mishaps") or {"hints": news, "budgets": []}
     present = {message.id for message in step.messages} if mishaps["hints"] else ()
     if hints := [hint for name, text in mishaps["hints"].items() if (hint := note(name, text)).id not in present]:
         step.messages += hints

@@ -111,7 +111,10 @@ async def _is_on_track(step: Step, answer: Answer | None) -> bool:
     progress["unchecked"] = 0
     if (check := await _ask_for_check(step, answer)) is None:
         return True
-    step.scope.emit("check", on_track=check.on_track, reason=check.reason, final=answer is not None)
+    # Its reason can quote an answer that no guard or person has passed.
+    is_hidden = step.agent.screens_answer
+    reason = "" if is_hidden else check.reason
+    step.scope.emit("check", on_track=check.on_track, reason=reason, final=answer is not None)
 
     def checked(number: int, each: PlanStep) -> PlanStep:
         if number in check.failed:
@@ -122,15 +125,11 @@ async def _is_on_track(step: Step, answer: Answer | None) -> bool:
     set_plan(step, [checked(number, each) for number, each in enumerate(progress["plan"], 1)])
     progress["misses"] = 0 if check.on_track else progress["misses"] + 1
     if not check.on_track:
-        step.tell(
-            "check",
-            f"A check found that the goal is not being met: {check.reason} Revise the plan with {PLAN}.",
-        )
+        text = f"A check found that the goal is not being met: {check.reason} Revise the plan with {PLAN}."
+        told = step.note("check", text)
+        step.add(drafts.as_draft(told) if is_hidden else told, shown=not is_hidden)
         if progress["misses"] >= STUCK_MISSES:
-            progress["stuck"] = (
-                "retries",
-                f"{step.agent.name} keeps missing its goal: {shorten(check.reason, 500)}",
-            )
+            progress["stuck"] = ("retries", f"{step.agent.name} keeps missing its goal. {shorten(reason, 500)}".strip())
     return check.on_track
 
 

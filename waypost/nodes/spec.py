@@ -139,8 +139,11 @@ class Step:
         journal = self.attempt.journal
         journal.emit("message", self.scope.worker, journal.shelf.ref(message))
 
+    def note(self, name: str, text: str) -> BaseMessage:
+        return note(f"{self.attempt.run_id}:{self.key(name)}", text)
+
     def tell(self, name: str, text: str) -> None:
-        self.add(note(f"{self.attempt.run_id}:{self.key(name)}", text))
+        self.add(self.note(name, text))
 
     def update(self) -> dict[str, Any]:
         return {"progress": self.progress, "messages": self.added} if self.added else {"progress": self.progress}

@@ -30,9 +30,9 @@ async def audit(runner: Reader, run_id: str) -> list[dict[str, Any]]:
     rows = []
     for event, act in _acts(run, events):
         if request := requests.get(act.get("request", "")):
-            edited = act.get("outcome") == "approved" and request.value is not None
+            edited = act.get("outcome") == "approved" and act["detail"] is not None
             act |= {"tool": request.tool, "call": request.key if request.about == "call" else None}
-            act |= {"args": request.value, "detail": "The arguments were edited."} if edited else {"args": request.args}
+            act |= {"args": act["detail"], "detail": "The arguments were edited."} if edited else {"args": request.args}
         rows.append(dict.fromkeys(COLUMNS) | about | {"at": event.at.isoformat(), "worker": event.worker} | act)
     return rows
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from waypost.errors import AlreadyDecided, Expired, InvalidInput
 from waypost.plain import dumps
 from waypost.records import Request
-from waypost.runs.lifecycle import check_code
+from waypost.runs.lifecycle import check_code, successor
 from waypost.storage import ledger, requests
 from waypost.storage.requests import DECISIONS
 from waypost.storage.runs import RunTx
@@ -63,27 +63,31 @@ def check(request: Request, decision: Decision, definition: "Definition | None",
             raise InvalidInput(f"That does not fit request {request.id}, which stays open: {error}.") from None
 
 
-def apply(run: RunTx, request_id: str, decision: Decision, definition: "Definition | None") -> None:
+def apply(run: RunTx, request_id: str, decision: Decision, definition: "Definition | None") -> Request:
     request = requests.find(run.tx, request_id)
     _check_open(request, run.tx.now)
     # Saying no must stay possible when the code that the call was made for is gone.
     if definition and decision.state not in ("rejected", "happened", "abandon"):
         check_code(run, definition)
-    requests.settle(run, request, decision.state, decision.value, decision.by)
+    decided = requests.settle(run, request, decision.state, decision.value, decision.by)
     if request.about == "call":
         _apply_to_call(run, request, decision)
+    return decided
 
 
-def take_back(run: RunTx, request_id: str) -> None:
+def take_back(run: RunTx, approved: Request) -> None:
     """Put a run back as it waited, if the code that it was approved with failed before it could make the call.
 
     Only running a workflow or an MCP server shows that a tool has changed, and by then the approval is stored.
     """
-    request = requests.find(run.tx, request_id)
-    if run["status"] == "failed" and request.about == "call" and ledger.get(run, request.key)["state"] == "held":
-        requests.reopen(run, request)
-        run.set(error=None)
-        run.move("waiting")
+    stands = approved.about == "call" and requests.standing(run, approved.key, approved.kind) == approved
+    # It is waiting if an approval that came at the same time was taken back first.
+    is_stopped = run["status"] in ("failed", "waiting") and not successor(run)
+    if stands and is_stopped and ledger.get(run, approved.key)["state"] == "held":
+        requests.reopen(run, approved)
+        if run["status"] == "failed":
+            run.set(error=None)
+            run.move("waiting")
 
 
 def _apply_to_call(run: RunTx, request: Request, decision: Decision) -> None:

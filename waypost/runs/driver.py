@@ -16,6 +16,7 @@ from waypost.attempts.attempt import Attempt, under_way
 from waypost.attempts.branches import Branches
 from waypost.attempts.halts import Failed, Parked, Stopped
 from waypost.attempts.meter import METER
+from waypost.attempts.owed import Owed
 from waypost.attempts.scope import Scope, current
 from waypost.attempts.services import Services
 from waypost.errors import Incompatible, ModelFailed, StorageError, WaypostError, describe
@@ -23,7 +24,7 @@ from waypost.graphs.definition import Definition
 from waypost.plain import plain, shorten
 from waypost.runs import lifecycle
 from waypost.runs.registry import Registry
-from waypost.storage import ledger, spending
+from waypost.storage import spending
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import LeaseLost
 from waypost.storage.runs import RunTx, read_value
@@ -118,7 +119,7 @@ class Driver:
         services = self._services
 
         meters: dict[str, bytes] = {}
-        owed: dict[str, str] = {}
+        owed = Owed(run_id)
 
         def claim(run: RunTx) -> tuple[Row, Definition, bytes | None, float] | None:
             definition = self._registry.for_run(run.tx, run)
@@ -126,8 +127,8 @@ class Driver:
             if not lifecycle.claim(run, services.owner, services.settings.lease):
                 return None
             if not is_new:
-                lifecycle.check_code(run, definition)
-                owed.update(ledger.owed(run.tx, run_id))
+                lifecycle.check_calls(run, definition)
+                owed.load(run.tx)
             spent = spending.today(run.tx, run["user_id"]) if services.settings.gateway.daily_budget else 0.0
             sql = "SELECT name, data FROM run_values WHERE run_id = :id AND name LIKE :name"
             for kept in () if is_new else run.tx.all(sql, id=run_id, name=f"%{METER}"):

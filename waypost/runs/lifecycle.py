@@ -25,9 +25,13 @@ def is_orphan(row: Row, now: float, me: Owner) -> bool:
 
 def check_code(run: RunTx, definition: "Definition") -> None:
     """Raise `Incompatible` if the run's next step, or a call that is still open, was made for other code."""
+    definition.check_stored(run.tx, run["thread_id"], run.id)
+    check_calls(run, definition)
+
+
+def check_calls(run: RunTx, definition: "Definition") -> None:
     from waypost.tools.gate import check_unchanged
 
-    definition.check_stored(run.tx, run["thread_id"], run.id)
     sql = "SELECT * FROM calls WHERE run_id = :id AND kind = 'tool' AND state IN :states"
     for call in run.tx.all(sql, id=run.id, states=ledger.OPEN):
         try:
@@ -35,6 +39,13 @@ def check_code(run: RunTx, definition: "Definition") -> None:
         except LookupError:
             continue  # The gate checks it when the run comes to it.
         check_unchanged(run, call, tool)
+
+
+def successor(run: RunTx) -> str | None:
+    """A later run on the same thread."""
+    sql = "SELECT id FROM runs WHERE thread_id = :thread AND position > :position LIMIT 1"
+    newer = run.tx.one(sql, thread=run["thread_id"], position=run["position"])
+    return newer["id"] if newer else None
 
 
 def revive(run: RunTx, definition: "Definition | None", me: Owner) -> None:
@@ -49,12 +60,8 @@ def revive(run: RunTx, definition: "Definition | None", me: Owner) -> None:
             f"Run {run.id} has a live owner, whose lease has {run['lease_until'] - run.tx.now:.0f} s left. "
             f"Wait for it, or `waypost pause {run.id}`."
         )
-    if status == "failed":
-        sql = "SELECT id FROM runs WHERE thread_id = :thread AND position > :position LIMIT 1"
-        if newer := run.tx.one(sql, thread=run["thread_id"], position=run["position"]):
-            raise InvalidInput(
-                f"Run {run.id} cannot be resumed: its thread has gone on with run {newer['id']}. Fork it."
-            )
+    if status == "failed" and (newer := successor(run)):
+        raise InvalidInput(f"Run {run.id} cannot be resumed: its thread has gone on with run {newer}. Fork it.")
     if definition:
         check_code(run, definition)
     requests.expire(run)
@@ -82,6 +89,7 @@ def claim(run: RunTx, me: Owner, lease: float) -> bool:
 def park(run: RunTx, request_ids: list[str], stop_as: str | None) -> bool:
     """Let go of a run that waits. False if a decision came meanwhile, and the owner must go on."""
     assert request_ids, "A run must never wait with an empty inbox."
+    run.put_value("awaited", dumps(request_ids).encode())
     if run["pause"] or stop_as == "paused":
         run.move("paused")
     elif not requests.any_settled(run.tx, request_ids):

@@ -64,6 +64,7 @@ class _Record:
         self.left = {call.key: call for call in calls}
         self.matched: dict[str, ModelCall] = {}
         self.difference: Difference | None = None
+        self._limits = {request.key: request for request in asked if request.about == "limit" and request.args}
         self._gated = {request.key: request for request in asked if request.kind == "approval"}
         self._ran = ran
         self._is_whole = is_whole
@@ -90,6 +91,13 @@ class _Record:
         was_gated = key in self._gated and self._gated[key].reason.startswith(f"{tool} needs approval")
         if is_gated != was_gated and (was_gated or key in self._ran):
             raise self.differs(key, f"This call to {tool} {'now needs' if is_gated else 'no longer needs'} approval.")
+
+    def limit_met(self, key: str, turns: int) -> str | None:
+        met = self._limits.get(key)
+        if met is None or turns < met.args["turns"]:
+            return None
+        # Which parallel worker got the last turns was chance, so a limit that was not lifted waits for them all.
+        return met.args["limit"] if met.state in ("approved", "answered") or not self.left else None
 
     def differs(self, key: str, what: str, *, is_next_turn: bool = False) -> Exception:
         self.difference = self.difference or Difference(self.turns + is_next_turn, key, what)

@@ -267,7 +267,7 @@ class AsyncRunner(Dispatcher):
 
         request, definition, now = await self._read(look)
         decisions.check(request, decision, definition, now)
-        await self.services.store.change(
+        decided = await self.services.store.change(
             request.run_id, lambda run: decisions.apply(run, request.id, decision, definition), "decision"
         )
         if not wait:
@@ -276,9 +276,7 @@ class AsyncRunner(Dispatcher):
             return await self._go_on(request.run_id, definition is not None)
         except Incompatible:
             if decision.state == "approved":
-                await self.services.store.change(
-                    request.run_id, partial(decisions.take_back, request_id=request.id), "undo"
-                )
+                await self.services.store.change(request.run_id, partial(decisions.take_back, approved=decided), "undo")
             if decision.state == "approved" or decision.verb == "answer":
                 raise
             return await self.get(request.run_id)  # A no stands, though other calls keep the run from going on.

@@ -98,7 +98,7 @@ class Service:
         """A model streams only if someone follows when it is asked, and a client takes a moment to come."""
 
         async def stand_in() -> None:
-            async with self.runner.services.live.stand_in(run_id):
+            async with self.runner.services.live.follow(run_id, tokens=True, stands_in=True):
                 await self.background.unless_stopping(asyncio.Event().wait(), FOLLOW_SECONDS)
 
         self.runner.services.spawn(stand_in())

@@ -98,4 +98,6 @@ def fork(run: RunTx, parent: Row, cut: int) -> None:
 
 
 def _inheritable(request: dict[str, Any]) -> dict[str, Any]:
-    return request | {"key": f"{INHERITED}{request['seq']}"} if request["about"] == "interrupt" else request
+    """A tool's question has its call's key, which is the same in every copy."""
+    is_a_nodes = request["about"] == "interrupt" and not (request["kind"] == "question" and request["tool"])
+    return request | {"key": f"{INHERITED}{request['seq']}"} if is_a_nodes else request

@@ -86,18 +86,6 @@ def twins(run: RunTx, digest: str) -> list[Row]:
     return [row for thread in threads for row in run.tx.all(sql, thread=thread, digest=digest)]
 
 
-def owed(tx: Tx, run_id: str) -> dict[str, str]:
-    """By key, the tools of the calls that a run must come back to: asked about, approved, or in doubt."""
-    rows = tx.all(
-        "SELECT key, tool FROM calls WHERE run_id = :id AND kind = 'tool' AND state IN :open AND ("
-        "(effect <> 'read' AND tries > 0) OR (state = 'held' AND key IN "
-        "(SELECT key FROM requests WHERE run_id = :id AND state IN ('open', 'approved'))))",
-        id=run_id,
-        open=OPEN,
-    )
-    return {row["key"]: row["tool"] for row in rows}
-
-
 def refuse(run: RunTx, key: str, state: str, reason: str | None = None) -> Row:
     """End a held call as "rejected" or "expired"."""
     why = f"A person rejected this call.{f' Their reason: {reason}' if reason else ''}"

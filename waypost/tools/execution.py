@@ -62,7 +62,7 @@ async def stored_outcome(scope: Scope, key: str) -> Outcome | None:
 async def perform(scope: Scope, call: Call, *, skip: bool = False) -> Outcome | Held:
     """Run a call if it may run. One that is in the ledger already gives its stored outcome."""
     attempt = scope.attempt
-    attempt.owed.pop(call.key, None)
+    attempt.owed.reach(call.key)
     if call.tool.effect == "read":
         return await _perform(scope, call, skip)
     if (task := attempt.writes.get(call.key)) is None:

@@ -24,7 +24,7 @@ _roomy: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
     # The key is taken now, not when the call is awaited, so that `gather` numbers calls as they are written.
     scope, _, task, key = next_call(f"Calling {tool.name}")
-    scope.attempt.owed.pop(key, None)
+    scope.attempt.owed.reach(key)
     return minding(task, _call(scope, task, tool, plain(args), key))
 
 

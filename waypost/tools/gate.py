@@ -92,6 +92,10 @@ def admit(run: RunTx, call: Call, owner: str | None, *, skip: bool = False) -> O
             asked = _questions(run, call.key)
             if asked and asked[-1].state == "open":
                 return Held(asked[-1].id)
+            if asked and asked[-1].state == "rejected" and asked[-1].schema is not None:
+                return _end(
+                    run, row, "failed", f"A person declined a question that needs an answer: {asked[-1].reason}"
+                )
             begun = _begin(run, call, row, owner, loads(row["args"]))
             answers = tuple(each.value if each.state == "answered" else None for each in asked)
             return replace(begun, answers=answers) if isinstance(begun, Begun) else begun
@@ -133,7 +137,7 @@ def doubt(run: RunTx, tool: Tool, row: Row, why: str) -> Request:
 
 
 def question(run: RunTx, call: Call, row: Row, asked: Any, schema: Any) -> None:
-    """A tool that is safe to repeat called `interrupt()`. It runs again from its start once that is answered."""
+    """A read called `interrupt()`. It runs again from its start once that is answered."""
     key = f"{call.key}?{len(_questions(run, call.key))}"
     ledger.update(run, call.key, state="ready", tries=row["tries"] - 1)
     requests.ask(run, replace(requests.interruption(key, call.worker, asked, schema), tool=call.tool.name))

@@ -24,10 +24,7 @@ from waypost.tools.definition import Tool, ToolContext, inside_tool
 from waypost.tools.gate import Begun
 
 MAX_RESULT_CHARS = 5_000_000
-_CANNOT_ASK = (
-    "interrupt(), which would run this write again from its start. Use tool(approval=True), or if that is safe, "
-    'effect="idempotent"'
-)
+_CANNOT_ASK = 'interrupt(), which only a tool with effect="read" can do. For a write, use tool(approval=True)'
 _PASSING_STATUS = (408, 425, 429, 500, 502, 503, 504)
 _PASSING_NAMES = {"TransportError", "ClientConnectionError", "ConnectionError", "Timeout", "TimeoutError"}
 
@@ -73,7 +70,7 @@ async def invoke(attempt: Attempt, tool: Tool, begun: Begun, key: str, function:
     except (ToolError, ToolException) as error:
         return ending("refused", _safe(str(error) or "The tool refused the call."))
     except GraphInterrupt as pause:
-        if tool.effect == "write":
+        if tool.effect != "read":
             return ending("broke", _CANNOT_ASK)
         return ending("asked", shown({"asked": pause.args[0][0].value, "schema": pause.args[0][0].response_schema}))
     except asyncio.CancelledError:

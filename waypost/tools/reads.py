@@ -48,7 +48,7 @@ async def read(scope: Scope, tool: Tool, begun: Begun, key: str) -> Ending:
         return Ending("returned", kept["value"], 0.0)
 
     ending = await _with_retries(scope, tool, begun, key)
-    if ending.how == "returned" and name:
+    if ending.how == "returned" and name and not begun.answers:
         await controls.cache_put(name, dumps({"at": time.time(), "value": ending.value}).encode(), keep, attempt.user)
     if ending.how != "broke":
         return ending

@@ -31,9 +31,10 @@ class _Answers:
 def enter(attempt: Attempt, answers: Sequence[Any], *, in_workflow: bool) -> None:
     """Set this task's config. `answers` are for the tool's `interrupt()` calls, in order."""
     outer = var_child_runnable_config.get() or {}
-    runtime = outer.get("configurable", {}).get(CONFIG_KEY_RUNTIME) if in_workflow else None
+    given = outer.get("configurable", {})
+    runtime = given.get(CONFIG_KEY_RUNTIME) if in_workflow else None
     context: Any = attempt.context or None
-    own = {
+    own = {name: value for name, value in given.items() if not name.startswith(("__", "checkpoint_"))} | {
         "thread_id": attempt.journal.thread_id,
         "checkpoint_ns": "",
         CONFIG_KEY_RUNTIME: replace(runtime, control=None) if runtime else Runtime(context=context),

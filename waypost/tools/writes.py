@@ -23,7 +23,7 @@ HAS_ENDED = "It is no longer running here."
 
 
 async def write(scope: Scope, call: Call, begun: Begun) -> Outcome | None:
-    """Make one attempt and store how it ended. None means that this left it in doubt, or waiting for an answer."""
+    """Make one attempt and store how it ended. None means that this left its outcome in doubt."""
     attempt, tool = scope.attempt, call.tool
     services = attempt.services
     task = asyncio.create_task(invoke(attempt, tool, begun, call.key))
