@@ -84,3 +84,9 @@ def test_a_graphs_chunks_are_kept_only_if_asked_for_and_never_logged(runner, cap
     assert caplog.text and "A secret" not in caplog.text
     with pytest.raises(InvalidInput, match="no stream_mode 'debug'"):
         runner.run(workflow, "Hi", stream_mode="debug")
+
+
+def test_a_cost_limit_refuses_a_nodes_own_model_that_has_no_price(runner):
+    model = ScriptedModel(["Hello."])
+    run = runner.run(Workflow("w", create_agent(model), limits=Limits(cost=1)), "Go.")
+    assert (run.status, model.prompts) == ("failed", []) and "no known price" in run.error

@@ -4,7 +4,7 @@ import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.promises.world import EXPECTED
-from waypost import Agent, InvalidInput, Limits, Runner, Team, Workflow, tool
+from waypost import Agent, Incompatible, InvalidInput, Limits, Runner, Team, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 VERSIONS = """live = "v1"  # what everyone gets
@@ -189,3 +189,30 @@ def test_a_fork_keeps_what_a_subgraph_remembers_of_earlier_runs(runner):
     workflow = Workflow("w", StateGraph(MessagesState).add_node(tally).add_edge(START, "tally"))
     *_, run = (runner.run(workflow, "Go.", thread="t") for _ in range(2))
     assert run.messages[-1].text == runner.fork(run.id, allow_nodes=True).messages[-1].text == "2"
+
+
+@pytest.mark.parametrize("is_worker", [True, False])
+def test_an_agent_inside_another_has_its_version_and_keeps_it(runner, world, tmp_path, is_worker):
+    path, text = tmp_path / "v.toml", 'live = "v1"\n[versions.v1]\ninstructions = "{}"\ntools = ["refund"]'
+    path.write_text(text.format("First."))
+    model = ScriptedModel([call("refund", order="1"), "ok"], by_turn=True)
+    agent = Agent("a", model=model, tools=[world.refund, world.mail], versions=path)
+    run = runner.run(leading(agent) if is_worker else Workflow("w", agent.graph()), "Go.")
+    path.write_text(text.format("The second."))
+    assert runner.approve(run.pending[0].id).status == "completed"
+    assert [prompt[0].text[:6] for prompt in model.prompts] == ["First."] * 2 and "mail" not in model.offered[0]
+
+
+def test_a_version_with_an_unknown_provider_is_a_broken_file(tmp_path):
+    (path := tmp_path / "v.toml").write_text('live = "v1"\n[versions.v1]\nmodel = "antropic:claude"')
+    with pytest.raises(InvalidInput, match=r"versions\.v1.*antropic"):
+        Agent("a", model=ScriptedModel([]), versions=path)
+
+
+def test_a_fork_never_falls_back_on_the_model_that_it_replaced(db, runner, world):
+    agent = world.agent("No.")
+    other = ScriptedModel([call("refund", order="1"), "Paid."])
+    (request,) = runner.fork(runner.run(agent, "Go.").id, model=other).pending
+    with Runner(agent, db=db) as elsewhere, pytest.raises(Incompatible, match="model object"):
+        elsewhere.approve(request.id)
+    assert runner.approve(request.id).output == "Paid."

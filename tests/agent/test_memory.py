@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.promises.world import World, die, finish, spawn
-from waypost import Agent, Guard, InvalidInput, Knowledge, Runner, tool
+from waypost import Agent, Guard, InvalidInput, Knowledge, Limits, Runner, Team, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 
@@ -112,3 +113,68 @@ def test_what_a_guard_refused_is_not_learned(runner):
     agent = Agent("a", model=model, memory=True, guards=[Guard(lambda text: "password" not in text, on="input")])
     run = runner.run(agent, "My password is tulip", user="ann")
     assert (run.usage.model_calls, runner.memory.list("ann")) == (0, [])
+
+
+def note_all(prompt):
+    """An extractor that proposes whatever it is told that the user said."""
+    said = json.loads(next(each.text for each in prompt if each.text.startswith('{"today"')).partition("\n")[0])["said"]
+    return json.dumps({"facts": [{"text": each, "quote": each, "key": "home"} for each in said if "live" in each]})
+
+
+def noting(*lines, **options):
+    script = list(lines) or (lambda prompt: "ok")
+    return Agent("a", model=ScriptedModel(script, extractions=note_all), memory=True, **options)
+
+
+def texts(runner):
+    return [item.text for item in runner.memory.list("ann")]
+
+
+INSIDE = {
+    "a team": lambda agent: Team(
+        "t", model=ScriptedModel([call("a", task="Go."), "ok"], by_turn=True), workers=[agent]
+    ),
+    "its graph": lambda agent: Workflow("w", agent.graph()),
+    "a subgraph": lambda agent: Workflow(
+        "w", StateGraph(MessagesState).add_node("inner", agent.graph().compile()).add_edge(START, "inner")
+    ),
+}
+
+
+@pytest.mark.parametrize("where", INSIDE)
+def test_an_agent_inside_another_learns_what_its_guards_let_through(runner, where):
+    outer = INSIDE[where](noting(guards=[Guard.masking(), Guard(lambda text: "secret" not in text, on="input")]))
+    runner.run(outer, "I live in Oslo, 电话13812345678", user="ann")
+    runner.run(outer, "I live in a secret place", user="ann")
+    assert texts(runner) == ["I live in Oslo, 电话[phone]"]
+
+
+@pytest.mark.parametrize(("by", "home"), [("ann", "Rome"), (None, "Rome"), ("maria", "Oslo")])
+def test_an_answer_counts_from_when_it_was_given_and_only_if_it_is_the_users(runner, by, home):
+    agent = noting(call("ask_user", question="Where?"), "ok", "ok", questions=True)
+    waiting = runner.run(agent, "Send it home.", user="ann")
+    runner.run(agent, "I live in Oslo", user="ann")
+    runner.answer(waiting.pending[0].id, "I live in Rome", by=by)
+    assert texts(runner) == [f"I live in {home}"]
+
+
+def test_memories_leave_room_in_a_small_prompt_and_their_loss_is_no_difference_in_a_replay(runner):
+    runner.memory.add_many("ann", [f"我的旅行{number}：" + "山水风光很美。" * 50 for number in range(8)])
+    agent = noting(limits=Limits(prompt_tokens=2000), instructions="Be kind.")
+    run = runner.run(agent, "我的旅行", user="ann")
+    assert run.status == "completed" and "山水" in agent.model.prompts[0][0].text
+    runner.memory.forget("ann")
+    assert runner.replay(run.id).difference is None
+
+
+def test_a_graph_that_began_before_a_user_was_forgotten_stores_nothing(runner, world):
+    def keep(state, runtime):
+        world.refund("1")
+        runtime.store.put(("memories",), "home", {"text": "Lives in Oslo"})
+
+    workflow = Workflow("w", StateGraph(MessagesState).add_node(keep).add_edge(START, "keep"))
+    before = runner.run(workflow, "Go.", user="ann")
+    runner.memory.forget("ann")
+    assert runner.approve(before.pending[0].id).status == "completed" and texts(runner) == []
+    runner.approve(runner.run(workflow, "Go.", user="ann").pending[0].id)
+    assert texts(runner) == ["Lives in Oslo"]

@@ -22,7 +22,7 @@ def memory(plain_memory):
 
 async def lesson(memory, *said, answer="Noted.", tool_fields=()):
     now = await memory.db.read(lambda tx: tx.now)
-    return Lesson(uuid.uuid4().hex, "ann", "t", list(said), answer, list(tool_fields), now)
+    return Lesson(uuid.uuid4().hex, "ann", "t", dict.fromkeys(said, now), answer, list(tool_fields), now)
 
 
 def proposing(before=None, **output):

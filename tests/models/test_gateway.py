@@ -149,6 +149,11 @@ async def test_a_request_is_rated_once_and_moves_up_when_a_tier_fails(serve):
     assert [each["model"] for each in server.requests] == ["small", "small", "small", "test"]
 
 
+async def test_what_is_extracted_into_memory_is_never_cached(serve):
+    run, models = Run(), at(serve("One", "Two"), cache=60)
+    assert [(await run.ask(models, purpose="extract")).message.text for _ in range(2)] == ["One", "Two"]
+
+
 async def test_a_cached_reply_is_reused_only_for_the_same_user_and_prompt(serve):
     server, ann = serve(always='{"name": "Oslo", "people": 1}'), Run(listen=True)
     models = at(server, cache=60)

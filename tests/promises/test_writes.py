@@ -230,3 +230,18 @@ def test_a_repeat_is_known_however_its_amount_is_written(runner, world):
 
     run = runner.run(world.agent(call("pay", amount=10.5), call("pay", amount="10.50"), "done", tools=[pay]), "Go.")
     assert (run.status, world.effects) == ("waiting", ["charge x"])
+
+
+@pytest.mark.parametrize(
+    ("effect", "roles", "effects"), [("read", [], 0), ("idempotent", [], 0), ("write", ["staff"], 0), ("write", [], 1)]
+)
+def test_a_write_inside_a_tool_runs_only_where_that_tools_own_row_covers_it(runner, world, effect, roles, effects):
+    inner = tool(world.mail, roles=roles)
+
+    @tool(effect=effect)
+    def outer() -> None:
+        inner("x")
+        raise ConnectionError("The line dropped.")
+
+    runner.run(world.agent(call("outer"), "done", tools=[outer]), "Go.")
+    assert len(world.effects) == effects

@@ -283,3 +283,11 @@ async def test_it_serves_on_postgresql_and_redis(postgres_db, redis_url, worker)
             assert (await server.http.get(f"/console{path}", headers=cookie)).status_code == 200
         assert {each["reader"] for each in await server.get("admin", "/api/reads")} == {"maria", "admin"}
         assert 'kind="approval"} 2' in (await server.send("admin", "GET", "/metrics")).text
+
+
+async def test_only_an_admin_takes_a_thread_into_another_workflow(server):
+    await server.run("ann", "hello", thread="t")
+    body = {"workflow": "hasty", "input": "hello", "thread": "t"}
+    assert (await server.post("ann", "/api/runs", body)).status_code == 403
+    assert (await server.post("ann", "/threads/t/runs", {"assistant_id": "hasty", "input": "hello"})).status_code == 403
+    assert (await server.post("admin", "/api/runs", body | {"user": "ann"})).status_code == 202

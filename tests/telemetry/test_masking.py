@@ -198,3 +198,8 @@ def test_huge_repetitive_text_is_got_through(unit):
 @given(AROUND, st.sampled_from(PLANTED), AROUND)
 def test_no_text_around_it_hides_a_value(before, value, after):
     assert value not in mask(f"{before}\n。{value}。{after}")
+
+
+def test_what_a_client_adds_to_each_request_is_masked_under_any_name():
+    options = {"default_query": {"key": "plainvalue"}, "model": "plainvalue"}
+    assert mask_data(options) == {"default_query": {"key": "[secret]"}, "model": "plainvalue"}

@@ -38,6 +38,7 @@ class Attempt:
         self.context: dict[str, Any] = loads(row["context"])
         self.thread: str = json.loads(row["thread"])
         self.position: int = row["position"]
+        self.created_at: float = row["created_at"]
         self.is_fork: bool = row["fork"] is not None
         self.interjections: dict[str, str] = json.loads(row["fork"])["says"] if self.is_fork else {}
         """What the user says in a fork, by the number of turns before it."""

@@ -14,8 +14,8 @@ from langgraph.runtime import RunControl
 
 from waypost.attempts.places import IN_TOOL, OWN_NODE, PLACE, TASK_NS, Places
 from waypost.attempts.scope import Scope
-from waypost.errors import ModelFailed
-from waypost.models.prices import Tokens, listed_pricer, own_pricer
+from waypost.errors import InvalidInput, ModelFailed
+from waypost.models.prices import Pricer, Tokens, listed_pricer, own_pricer
 from waypost.models.replies import is_cut_off
 from waypost.models.tokens import count_message, count_messages
 from waypost.plain import storable
@@ -49,10 +49,19 @@ class DirectModels(BaseCallbackHandler):
         metadata = kwargs.get("metadata") or {}
         # The gateway follows its own calls.
         if "waypost_purpose" not in metadata and metadata.get(PLACE) == self._scope.place:
+            if IN_TOOL not in metadata:  # A write is never cut short.
+                self._check_price(metadata)
             # What a tool, a guard or an approval rule asks a model is not said to the user.
             is_aside = metadata.get(OWN_NODE) or IN_TOOL in metadata or TAG_NOSTREAM in (kwargs.get("tags") or ())
             is_spoken = not (is_aside or self._scope.is_quiet)
             self._calls[run_id] = _Call(time.monotonic(), messages[0], metadata, is_spoken)
+
+    def _check_price(self, metadata: dict[str, Any]) -> None:
+        if self._scope.needs_price and _pricer(metadata, self._scope.attempt.services.settings.gateway) is None:
+            raise InvalidInput(
+                f"Model {_name(metadata)} has no known price, so a cost limit cannot hold. Give dollars for a million "
+                f'tokens in the settings: gateway.prices."{_name(metadata)}" = {{ input = 1.0, output = 4.0 }}.'
+            )
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **kwargs: Any) -> None:
         call, chunk = self._calls.get(run_id), kwargs.get("chunk")
@@ -68,10 +77,9 @@ class DirectModels(BaseCallbackHandler):
         if (call := self._calls.pop(run_id, None)) is None:
             return
         scope, attempt = self._scope, self._scope.attempt
-        provider, name = call.metadata.get("ls_provider", ""), call.metadata.get("ls_model_name", "")
-        model, seconds = f"{provider}:{name}", time.monotonic() - call.began
+        model, seconds = _name(call.metadata), time.monotonic() - call.began
         reply = cast(ChatGeneration, response.generations[0][0]).message
-        usage = _usage_of(call.prompt, reply, provider, name, attempt.services.settings.gateway)
+        usage = _usage_of(call.prompt, reply, _pricer(call.metadata, attempt.services.settings.gateway))
         scope.charge(usage)
         if task := self._places.tasks.get(call.metadata.get(TASK_NS, "")):
             self._places.count_turn(task)
@@ -88,12 +96,19 @@ class DirectModels(BaseCallbackHandler):
             )
 
 
-def _usage_of(
-    prompt: list[BaseMessage], reply: BaseMessage, provider: str, model: str, settings: GatewaySettings
-) -> Usage:
+def _pricer(metadata: dict[str, Any], settings: GatewaySettings) -> Pricer | None:
+    provider, model = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
+    if own := settings.prices.get(_name(metadata)) or settings.prices.get(model):
+        return own_pricer(own)
+    return _listed_pricer(provider, model, None) if model else None
+
+
+def _name(metadata: dict[str, Any]) -> str:
+    return f"{metadata.get('ls_provider', '')}:{metadata.get('ls_model_name', '')}"
+
+
+def _usage_of(prompt: list[BaseMessage], reply: BaseMessage, pricer: Pricer | None) -> Usage:
     """Many servers report no tokens in a stream, and the run's limits must hold all the same."""
     reported = getattr(reply, "usage_metadata", None)
     tokens = Tokens.of(reported) if reported else Tokens(count_messages(prompt), count_message(reply))
-    own = settings.prices.get(f"{provider}:{model}") or settings.prices.get(model)
-    pricer = own_pricer(own) if own else model and _listed_pricer(provider, model, None)
     return Usage(1, 0, tokens.input, tokens.output, tokens.cached, pricer(tokens) if pricer else 0.0)

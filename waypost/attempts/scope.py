@@ -159,6 +159,11 @@ class Scope:
     def seconds_left(self) -> float:
         return min(meter.seconds_left for meter in self.meters)
 
+    @property
+    def needs_price(self) -> bool:
+        has_budget = self.attempt.services.settings.gateway.daily_budget is not None
+        return has_budget or any(meter.limits.cost for meter in self.meters)
+
     def is_at_limit(self, *, turns: bool = True) -> bool:
         return any(meter.spent(turns=turns) for meter in self.meters)
 

@@ -35,6 +35,8 @@ async def scratch_runner(
         own = {
             "db": str(Path(folder, "eval.db")),
             "redis": None,
+            # Every trial of a case is one user's, and a spent budget would fail the later ones.
+            "gateway": base.gateway.model_copy(update={"daily_budget": None}),
             "memory": base.memory.model_copy(update={"chroma_url": None}),
             "telemetry": base.telemetry.model_copy(update={"metrics": False}),
         }

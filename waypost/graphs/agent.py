@@ -5,13 +5,13 @@ START → plan → execute → observe → reflect ─┬→ plan
                   └──────── approve ←───────┘
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from langchain_core.messages import BaseMessage, HumanMessage
-from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph import END, START, StateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
@@ -19,11 +19,11 @@ from pydantic import BaseModel
 
 from waypost.attempts.halts import Parked, requests_in
 from waypost.attempts.places import OWN_NODE
-from waypost.attempts.scope import Scope
+from waypost.attempts.scope import Scope, current_scope
 from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs import conversation, options
-from waypost.graphs.definition import Definition
+from waypost.graphs.definition import Definition, OwnNode
 from waypost.graphs.lean import lean
 from waypost.graphs.versions import Versions, changes_for, fingerprint
 from waypost.models.choice import Model
@@ -84,7 +84,6 @@ class Agent(Definition):
         super().__init__(name, description, limits)
         self.model, self.instructions, self.output = model, instructions, output
         self.tools = options.as_tools(tools)
-        self.learns = memory
         self._given: dict[str, Any] = {
             "model": model, "instructions": instructions, "tools": self.tools, "description": description,
             "output": output, "planning": planning, "review": options.listed(review), "questions": questions,
@@ -125,14 +124,32 @@ class Agent(Definition):
 
     def _add(self, graph: Graph, name: str, node: Callable[..., Any], *args: Any, **more: Any) -> None:
         more.setdefault("input_schema", graph.state_schema)
-        work = partial(node, self.spec, *args)
+
+        async def at_its_version(state: Any) -> Any:
+            return await node((await self._in(current_scope(f"The graph of {self.name}"))).spec, *args, state)
+
+        work = at_its_version if self.versions else partial(node, self.spec, *args)
 
         def from_sync_graph(state: Any) -> Any:
             return blocking(f"The graph of {self.name}", "graph.ainvoke(...)", lambda: work(state))
 
-        graph.add_node(
-            name, RunnableCallable(from_sync_graph, work, name=name, trace=False), metadata={OWN_NODE: True}, **more
-        )
+        runnable = OwnNode(from_sync_graph, work, name=name, trace=False)
+        runnable.agent = self
+        graph.add_node(name, runnable, metadata={OWN_NODE: True}, **more)
+
+    async def _in(self, scope: Scope) -> Self:
+        """This agent at its version. Inside a team or a workflow, that is chosen when the run first comes to it."""
+        attempt, versions, name = scope.attempt, self.versions, f"version:{self.name}"
+        if versions is None or (scope.place == "" and scope.places is None):
+            return self
+
+        async def pick() -> Any:
+            is_eval = attempt.services.intercept is not None
+            return versions.pick(attempt.user, versions.file.live if is_eval else None)
+
+        if (name,) not in attempt.cache:
+            attempt.cache[name,] = asyncio.ensure_future(Scope(attempt).once(name, pick))
+        return self.at((await asyncio.shield(attempt.cache[name,]))[1])
 
     def _crew(self) -> Crew | None:
         return None
@@ -142,6 +159,8 @@ class Agent(Definition):
         return self._compiled
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
+        if (versioned := await self._in(scope)) is not self:
+            return await versioned.advance(scope, input)
         scope = scope.limited(self.name, self.limits) if scope.place else scope
         saver, _ = await self._open(scope, buffered=True)
         opening = (
@@ -188,6 +207,10 @@ class Agent(Definition):
         if (key := digest(settings)) not in self._kept:
             self._kept[key] = self.replace(**changes_for(settings, self._given), versions=None)
         return self._kept[key]
+
+    def learners(self) -> Iterator[Definition]:
+        if self.spec.memory:
+            yield self
 
     def with_model(self, model: Any) -> Self:
         return self.replace(model=model, versions=None)

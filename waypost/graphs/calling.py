@@ -40,12 +40,8 @@ def acall_model(
     models = attempt.cache.setdefault(name, Models.of(model))
 
     async def ask() -> Any:
-        needs_price = (
-            any(meter.limits.cost for meter in scope.meters)
-            or attempt.services.settings.gateway.daily_budget is not None
-        )
         if attempt.services.record is None:
-            attempt.services.gateway.check(models, needs_price=needs_price)
+            attempt.services.gateway.check(models, needs_price=scope.needs_price)
         if failure := loads(await replace(scope, place=key).read("failed")):
             raise ModelFailed(*failure)
         while True:

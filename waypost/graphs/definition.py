@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Self
 
 from langchain_core.messages import BaseMessage
@@ -11,6 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.graph import Graph as Diagram
 from langgraph._internal._config import merge_configs
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
+from langgraph._internal._runnable import RunnableCallable
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import START
 from langgraph.pregel import Pregel
@@ -33,12 +35,16 @@ from waypost.tools.from_nodes import blocking, minding
 MAX_NAME = 100
 
 
+class OwnNode(RunnableCallable):
+    """A node of an agent's graph, by which a workflow around it finds the agent."""
+
+    agent: "Definition"
+
+
 class Definition(ABC):
     """Something that a runner can run, and a team can have as a worker."""
 
     codec = Codec()
-    learns = False
-    """Whether its runs add to their user's memory."""
     stream_modes: tuple[str, ...] = ()
     """LangGraph's stream modes that a run may ask to have as events."""
 
@@ -107,6 +113,15 @@ class Definition(ABC):
     def parts(self) -> "Iterator[Definition]":
         """This, and every worker under it."""
         yield self
+
+    def learners(self) -> "Iterator[Definition]":
+        """The agents in it that have a memory."""
+        yield from ()
+
+    @cached_property
+    def learns(self) -> bool:
+        """Whether its runs add to their user's memory."""
+        return any(self.learners())
 
     def diagram(self) -> Diagram:
         """The nodes and edges, for drawing."""

@@ -64,7 +64,6 @@ class Team(Agent):
         called = {wire_name(worker.name, names): worker for worker in self.workers}
         self._rules = Crew(called, parallel, retries, revisions, frozenset(listed(optional)), check)
         super().__init__(name, model=model, **options)
-        self.learns = any(part.learns for part in self.parts())
         self._given |= {
             "workers": self.workers,
             "parallel": parallel,
@@ -104,6 +103,11 @@ class Team(Agent):
         if (found := next((each for each in self.workers if each.name == first), None)) is None:
             raise worker_gone(self.name, first)
         return found.tool_at(rest, name)
+
+    def learners(self) -> Iterator[Definition]:
+        yield from super().learners()
+        for worker in self.workers:
+            yield from worker.learners()
 
     def parts(self) -> Iterator[Definition]:
         yield self

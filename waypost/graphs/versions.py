@@ -14,6 +14,7 @@ from pydantic import Field, ValidationError
 
 from waypost.errors import InvalidInput
 from waypost.models.choice import Models
+from waypost.models.providers import split_name
 from waypost.nodes.spec import Spec
 from waypost.plain import digest, dumps
 from waypost.settings import project_root, read_toml
@@ -155,7 +156,9 @@ class Versions:
                 raise InvalidInput(f"{self.path} has no [versions.{name}]. Add it, or name another version.")
         for name, version in file.versions.items():
             try:
-                changes_for(version.model_dump(exclude_none=True), self._given)
+                changes = changes_for(version.model_dump(exclude_none=True), self._given)
+                for model in filter(None, (version.model, version.light)):
+                    split_name(model, changes["model"].base_url)
             except InvalidInput as error:
                 raise InvalidInput(f"{self.path}: versions.{name}: {error}") from None
         return file

@@ -1,7 +1,7 @@
 """`Workflow`: a user's own LangGraph graph, with leases, the inbox, events and limits."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from waypost.attempts.scope import Scope
 from waypost.attempts.services import Services
 from waypost.errors import Incompatible, InvalidInput
 from waypost.graphs import conversation, pauses, uncheckpointed
-from waypost.graphs.definition import Definition
+from waypost.graphs.definition import Definition, OwnNode
 from waypost.graphs.state_types import classes_in
 from waypost.graphs.upcoming import missing_node, upcoming
 from waypost.memory.history import as_messages
@@ -78,6 +78,8 @@ class Workflow(Definition):
         self._has_hidden_breakpoints = bool(compiled.interrupt_after_nodes) or any(
             inner.interrupt_before_nodes or inner.interrupt_after_nodes for inner in graphs[1:]
         )
+        nodes = (node.bound for each in graphs for node in each.nodes.values())
+        self._agents = dict.fromkeys(node.agent for node in nodes if isinstance(node, OwnNode))
         builder = getattr(compiled, "builder", None)
         self._inputs: Mapping[str, Any] | None = builder and builder.schemas[builder.input_schema]
 
@@ -87,6 +89,10 @@ class Workflow(Definition):
 
     def graph(self) -> Pregel[Any, Any, Any, Any]:
         return self._compiled
+
+    def learners(self) -> Iterator[Definition]:
+        for agent in self._agents:
+            yield from agent.learners()
 
     def accept(self, input: Any) -> Any:
         inputs = self._inputs
@@ -164,7 +170,7 @@ class Workflow(Definition):
         kept = [] if scope.place else await attempt.services.store.db.read(partial(kept_modes, run_id=attempt.run_id))
         graph = self._compiled
         if graph.store is None:
-            graph = graph.copy({"store": MemoryStore(attempt.services.memory, attempt.user)})
+            graph = graph.copy({"store": MemoryStore(attempt.services.memory, attempt.user, attempt.created_at)})
         seconds = max(scope.seconds_left, 0)
         timer = attempt.loop.call_later(seconds, control.request_drain, "limit")
         state: Any = _INTERRUPTED

@@ -1,8 +1,9 @@
 """Learns from a finished run: the light model proposes, and code checks it against the user's own words."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from langchain_core.messages import HumanMessage, SystemMessage
@@ -12,6 +13,7 @@ from waypost.memory import inputs
 from waypost.memory.keywords import fold, terms
 from waypost.memory.long_term import Memory
 from waypost.models.contract import Prompt, Reply
+from waypost.models.tokens import count_text
 from waypost.plain import dumps, plain, shorten
 from waypost.records import moment
 from waypost.storage import memories
@@ -24,6 +26,9 @@ ANSWER_CHARACTERS = 1500
 FACT_CHARACTERS = 500
 RELATED = 15
 RECENT = 15
+_FRAME_TOKENS = 900
+"""What the instructions and the schema take. The rest is counted as Chinese is, a token for each character."""
+_KNOWN_CHARACTERS = 300
 
 _INSTRUCTIONS = """\
 You keep an assistant's long-term memory of one user. You get JSON: the memories that are `known`, what \
@@ -63,15 +68,19 @@ _SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 @dataclass(frozen=True)
 class Lesson:
-    """What a run may teach. `said` is the user's own words; `started_at` is on the database's clock."""
+    """What a run may teach. `said` is the user's own words, with their times; times are on the database's clock.
+
+    `room` is the most tokens that the prompt may take.
+    """
 
     run_id: str
     user: str
     thread: str | None
-    said: list[str]
+    said: Mapping[str, float]
     answer: str
     tool_fields: list[tuple[str, dict[str, Any]]]
     started_at: float
+    room: int = 32_000
 
 
 class Fact(BaseModel):
@@ -104,9 +113,10 @@ async def learn(memory: Memory, lesson: Lesson, ask: Callable[[Prompt], Awaitabl
         if await memory.db.read(lambda tx: memories.was_erased_by(tx, user, lesson.run_id)):
             await memory._erased(user, scrub=True)
         return
-    said = [inputs.clean(words) for words in lesson.said if words.strip()]
-    known = await _known(memory, user, said) if said else {}
-    learned = (await ask(_prompt(lesson, said, known))).parsed if said else None
+    said = {inputs.clean(words): at for words, at in lesson.said.items() if words.strip()}
+    room = max(lesson.room - _FRAME_TOKENS, 400)
+    known = await _known(memory, user, [*said], room // 2) if said else {}
+    learned = (await ask(_prompt(lesson, [*said], known, room // 2))).parsed if said else None
     if not isinstance(learned, Learned):
         learned = Learned()
 
@@ -148,31 +158,34 @@ def _unlearn(tx: Tx, user: str, ids: Sequence[str]) -> list[MemoryItem]:
     return gone + memories.remove(tx, user, summaries)
 
 
-async def _known(memory: Memory, user: str, said: list[str]) -> dict[int, MemoryItem]:
+async def _known(memory: Memory, user: str, said: list[str], room: int) -> dict[int, MemoryItem]:
     """What the user's words may change. The newest are there too, since "forget that" names nothing."""
     held = await memory._corpus(user)
     found = await memory._retrieval.find(held, "\n".join(said)[:SAID_CHARACTERS], RELATED, _is_learned)
     facts = sorted((item for item in held.items if item.kind == "fact"), key=lambda item: item.updated_at)
     pinned = [item for item in facts if item.pinned]
-    chosen = {item.id: item for item in [*(item for item, _ in found), *pinned[-RECENT:], *facts[-RECENT:]]}
-    return dict(enumerate(sorted(chosen.values(), key=lambda item: item.updated_at), 1))
+    chosen = {item.id: item for item in [*(item for item, _ in found), *pinned[::-1][:RECENT], *facts[::-1][:RECENT]]}
+    sizes = accumulate(count_text(item.text[:_KNOWN_CHARACTERS]) + 25 for item in chosen.values())
+    fitting = [item for item, size in zip(chosen.values(), sizes, strict=True) if size <= room]
+    return dict(enumerate(sorted(fitting, key=lambda item: item.updated_at), 1))
 
 
 def _is_learned(item: MemoryItem) -> bool:
     return item.namespace is None
 
 
-def _prompt(lesson: Lesson, said: list[str], known: dict[int, MemoryItem]) -> Prompt:
-    share = max(SAID_CHARACTERS // len(said), 200)
+def _prompt(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], room: int) -> Prompt:
+    length = min(SAID_CHARACTERS, max(room * 4 // 5, 200))
+    share = max(length // len(said), 200)
     data = {
         "today": f"{moment(lesson.started_at):%Y-%m-%d}",
         "known": [
-            {"number": number, "date": f"{item.updated_at:%Y-%m-%d}", "text": shorten(item.text, 300)}
+            {"number": number, "date": f"{item.updated_at:%Y-%m-%d}", "text": shorten(item.text, _KNOWN_CHARACTERS)}
             | ({"key": item.key} if item.key else {})
             for number, item in known.items()
         ],
-        "said": [_ends(words, share) for words in said[-SAID_CHARACTERS // share :]],
-        "answer": shorten(inputs.clean(lesson.answer), ANSWER_CHARACTERS),
+        "said": [_ends(words, share) for words in said[-length // share :]],
+        "answer": shorten(inputs.clean(lesson.answer), min(ANSWER_CHARACTERS, room // 5)),
     }
     return Prompt([SystemMessage(_INSTRUCTIONS), HumanMessage(dumps(data))], purpose="extract", output=Learned)
 
@@ -182,7 +195,9 @@ def _ends(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
 
 
-def _facts(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], facts: list[Fact]) -> Iterator[Draft]:
+def _facts(
+    lesson: Lesson, said: Mapping[str, float], known: dict[int, MemoryItem], facts: list[Fact]
+) -> Iterator[Draft]:
     own = set(terms("\n".join(said)))
     borrowed = set(terms(lesson.answer[:ANSWER_CHARACTERS])) - own
     for fact in facts:
@@ -202,6 +217,7 @@ def _facts(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], facts:
         yield _draft(
             lesson,
             sentence if pinned else fact.text,
+            at=said.get(message, lesson.started_at),
             key=old.key if old and old.key else key,
             pinned=pinned,
             topic=_label(fact.topic),
@@ -211,7 +227,7 @@ def _facts(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], facts:
         )
 
 
-def _quoted(quote: str, said: list[str]) -> tuple[str, str] | None:
+def _quoted(quote: str, said: Iterable[str]) -> tuple[str, str] | None:
     """The whole sentences that hold the quote, and their message. A part could drop a "never"."""
     if len(needle := _letters(quote)) < 2:
         return None
@@ -246,5 +262,5 @@ def _tool_facts(lesson: Lesson) -> Iterator[Draft]:
 
 
 def _draft(lesson: Lesson, text: str, **fields: Any) -> Draft:
-    fields = {"source": f"run:{lesson.run_id}", **fields}
-    return inputs.draft(shorten(text.strip(), FACT_CHARACTERS), thread=lesson.thread, at=lesson.started_at, **fields)
+    fields = {"source": f"run:{lesson.run_id}", "at": lesson.started_at, **fields}
+    return inputs.draft(shorten(text.strip(), FACT_CHARACTERS), thread=lesson.thread, **fields)

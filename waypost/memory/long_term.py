@@ -128,8 +128,8 @@ class Memory:
         await self._used(user, [item.id for item, _ in found])
         return [replace(item, score=score) for item, score in found]
 
-    async def recall(self, user: str, query: str, *, thread: str | None = None) -> Recall:
-        """What a prompt should hold for this request. `thread`'s own episodes are there already."""
+    async def recall(self, user: str, query: str, *, thread: str | None = None, room: int = 2**31) -> Recall:
+        """What a prompt should hold for this request, in `room` characters. It has `thread`'s episodes already."""
         count = self._settings.recall_items
         query = check_query(query, count)
         held = await self._corpus(check_user(user))
@@ -139,7 +139,7 @@ class Memory:
             return not item.pinned and not (item.kind == "episode" and here is not None and item.thread == here)
 
         found = [item for item, _ in await self._retrieval.find(held, query, count, keep, strict=True)]
-        recall = compose(held.items, found, self._settings.recall_characters)
+        recall = compose(held.items, found, min(room, self._settings.recall_characters))
         await self._used(user, recall.ids)
         return recall
 
@@ -247,8 +247,8 @@ class Memory:
                 raise _not_found(user, id)
         return await self._save(user, drafts)
 
-    async def _save(self, user: str, drafts: Sequence[Draft]) -> Items:
-        saved = await self.db.write(lambda tx: memories.save(tx, user, drafts), "memory")
+    async def _save(self, user: str, drafts: Sequence[Draft], since: float | None = None) -> Items:
+        saved = await self.db.write(lambda tx: memories.save_unless_forgotten(tx, user, drafts, since), "memory")
         new = {draft.id for draft in drafts}
         await self._embed(user, [item for item in saved if item.id in new and item.replaced_by is None])
         return saved

@@ -45,11 +45,12 @@ def compose(current: Sequence[MemoryItem], found: Sequence[MemoryItem], characte
             ids[item.id] = None
     room -= sum(len(line) + 1 for line in orders)
 
+    longest = min(ITEM_CHARACTERS, max(room // 2, 50))
     data: list[str] = []
     shown: set[str] = set()
     for item in [*(each for each in pinned if each.id in rivals), *found]:
         group = _group(item, rivals)
-        line = " versus ".join(f"{each.updated_at:%Y-%m-%d} {_quoted(each, ITEM_CHARACTERS)}" for each in group)
+        line = " versus ".join(f"{each.updated_at:%Y-%m-%d} {_quoted(each, longest)}" for each in group)
         line = f"- {_CONFLICT} {line}" if len(group) > 1 else f"- {line}"
         if item.id not in shown and len(line) < room:
             data.append(line)

@@ -44,11 +44,15 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 
 
 class MemoryStore(BaseStore):
-    """Every namespace lies inside the user's memory, so none can name another user's."""
+    """Every namespace lies inside the user's memory, so none can name another user's.
 
-    def __init__(self, memory: Memory, user: str | None) -> None:
+    It stores nothing once the user has been forgotten after `since`, when its run began.
+    """
+
+    def __init__(self, memory: Memory, user: str | None, since: float | None = None) -> None:
         self._memory = memory
         self._user = user
+        self._since = since
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         # On a loop of its own: waiting for the runner's would hang when an async node makes this call.
@@ -104,7 +108,7 @@ class MemoryStore(BaseStore):
         # A memory with no key goes by its id here, and a put under that id is its next version.
         if namespace is None:
             draft = replace(draft, replaces=key)
-        await self._memory._save(user, [draft])
+        await self._memory._save(user, [draft], self._since)
 
     async def _search(self, user: str, op: SearchOp) -> list[SearchItem]:
         prefix = tuple(op.namespace_prefix)

@@ -44,7 +44,7 @@ class Gateway:
         """A usable reply, or `ModelFailed`."""
         lineup = self._clients.lineup(models)
         tries = Tries(self.settings, self.controls, prompt, caller)
-        if models.cache is None:
+        if models.cache is None or prompt.purpose == "extract":  # A cached memory would outlive `forget`.
             return await self._ask(models, lineup, tries)
         key = cache.reply_key(lineup.all, prompt, caller.user)
         if kept := await self.controls.cache_get(key):

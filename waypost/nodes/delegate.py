@@ -190,7 +190,7 @@ class _Job:
     async def _check(self, finished: Finished) -> str:
         assert self.crew.check is not None
         given = self.worker.name, self.assignment["task"], self.worker.typed(finished.report())
-        found = await consult(self.scope.attempt, self.crew.check, CHECK_SECONDS, *given)
+        found = await consult(self.scope.attempt.services, self.crew.check, CHECK_SECONDS, *given)
         problem = "It did not pass the check." if found is False else "" if found in (None, True) else plain(str(found))
         if problem:
             self.scope.emit("task_sent_back", key=self.key, tool=self.worker.name, reason=problem)

@@ -94,7 +94,9 @@ async def _recall(step: Step, request: str) -> str:
         raise Failed(f"{step.agent.name} has memory=True, so its runs need a user. Pass user= when you start one.")
     if attempt.services.record:
         return ""
-    found = await attempt.services.memory.recall(attempt.user, request, thread=attempt.thread)
+    found = await attempt.services.memory.recall(
+        attempt.user, request, thread=attempt.thread, room=step.prompt_budget // 4
+    )
     step.scope.emit("recalled", ids=list(found.ids))
     return found.text
 

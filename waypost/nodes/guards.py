@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from waypost.attempts.scope import Scope
+from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.plain import storable
 from waypost.telemetry.masking import mask
@@ -52,13 +53,19 @@ async def screen(scope: Scope, guards: Iterable[Guard], side: Side, value: Any) 
             return value | {"text": await screen(scope, guards, side, value["text"])} if "text" in value else value
         return {key: await screen(scope, guards, side, item) for key, item in value.items()}
     for guard in guarding(guards, side) if isinstance(value, str) else ():
-        found = await consult(scope.attempt, guard.check, GUARD_SECONDS, value, ToolContext.of(scope.attempt))
-        name = getattr(guard.check, "__name__", type(guard.check).__name__)
-        if isinstance(found, str):
-            if found != value:
-                scope.emit("guard", guard=name, on=side, action="changed")
-            value = storable(found)
-        elif found is not None and not found:
-            scope.emit("guard", guard=name, on=side, action="refused")
+        found = await check(scope.attempt.services, guard, value, ToolContext.of(scope.attempt))
+        if found != value:
+            name = getattr(guard.check, "__name__", type(guard.check).__name__)
+            scope.emit("guard", guard=name, on=side, action="refused" if found is None else "changed")
+        if found is None:
             raise Refused(guard.reply)
+        value = found
     return value
+
+
+async def check(services: Services, guard: Guard, text: str, context: ToolContext) -> str | None:
+    """The text as one guard lets it pass, or None if it refuses."""
+    found = await consult(services, guard.check, GUARD_SECONDS, text, context)
+    if isinstance(found, str):
+        return storable(found)
+    return text if found is None or found else None

@@ -31,7 +31,7 @@ class Instructions:
     async def render(self, attempt: Attempt) -> str:
         if isinstance(self.source, str):
             return self._fill(self.source, attempt.user, attempt.context)
-        return storable(str(await consult(attempt, self.source, 30, ToolContext.of(attempt)) or ""))
+        return storable(str(await consult(attempt.services, self.source, 30, ToolContext.of(attempt)) or ""))
 
     def _fill(self, template: str, user: str | None, context: Mapping[str, Any]) -> str:
         values = {**({"user": user} if user else {}), **context}

@@ -100,7 +100,7 @@ class Driver:
         # A run started from inside another run, or inside a LangChain call, is no part of it.
         var_child_runnable_config.set(None)
         current.set(None)
-        inside_tool.set(False)
+        inside_tool.set(None)
         try:
             drive.again = True
             while drive.again:

@@ -63,11 +63,13 @@ async def fork(
         services, definition, given, user=user, roles=loads(parent["roles"]), context=context, pin=False
     )
     earlier = loads(parent["fork"]) or {"ancestors": {}, "says": {}}
-    origin = {
+    origin: dict[str, Any] = {
         "ancestors": earlier["ancestors"] | {parent["id"]: parent["thread_id"]},
         "says": {turn: text for turn, text in earlier["says"].items() if int(turn) <= at}
         | ({str(at): plain(says)} if says else {}),
     }
+    if model is not None and not isinstance(model, str):
+        origin["has_own_model"] = True
     columns = {"parent": parent["id"], "position": parent["position"], "fork": json.dumps(origin)}
     new = replace(new, version=parent["version"], settings=settings, columns=columns)
     cut = 0 if not at else turns[at] if at < len(turns) else parent["events"] + 1

@@ -1,27 +1,30 @@
-"""Learning from a completed run. Its model calls count in the run's usage."""
+"""Learning from a completed run into its user's memory. It is a chore: resumable, and never fails the run."""
 
 import json
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langsmith import tracing_context
 
 from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs.agent import Agent
-from waypost.memory.history import is_note
+from waypost.graphs.definition import Definition
+from waypost.memory.history import as_messages, is_note
 from waypost.memory.learning import Lesson, learn
-from waypost.memory.window import FROM_A_PERSON
 from waypost.models.contract import Prompt, Reply
-from waypost.nodes.builtins import ASK
+from waypost.nodes import guards
 from waypost.plain import as_text, loads
 from waypost.records import Usage
 from waypost.runs.registry import Registry
 from waypost.storage import blobs, spending, views
-from waypost.storage.database import Tx
+from waypost.storage.database import Row, Tx
 from waypost.storage.journal import add_usage
-from waypost.storage.runs import RunTx, find_run
+from waypost.storage.runs import RunTx, find_run, read_value
+from waypost.tools.definition import ToolContext
 
 
 @dataclass
@@ -39,8 +42,15 @@ class _Caller:
 
 
 async def learn_from(services: Services, registry: Registry, run_id: str) -> None:
-    agent, lesson = await services.store.db.read(lambda tx: _lesson(tx, registry, run_id))
-    if agent is None:
+    def look(tx: Tx) -> tuple[Row, Definition, Lesson]:
+        row = find_run(tx, run_id)
+        if row["workflow"] not in registry.by_name:
+            raise InvalidInput(f"This runner has no workflow {row['workflow']!r}.")
+        definition = registry.for_run(tx, row)
+        return row, definition, _lesson(tx, row, definition)
+
+    row, definition, lesson = await services.store.db.read(look)
+    if not isinstance(agent := next(definition.learners(), None), Agent):
         return
 
     async def ask(prompt: Prompt) -> Reply:
@@ -63,42 +73,62 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
             await services.store.change(run_id, record, "learn")
 
     with tracing_context(enabled=False):  # A trace would keep the memories too.
-        await learn(services.memory, lesson, ask)
+        if agent is not definition:
+            lesson = await _screened(services, row, agent, lesson)
+        room = min(agent.limits.prompt_tokens, services.gateway.prompt_budget(agent.spec.models) or 2**31)
+        await learn(services.memory, replace(lesson, room=room), ask)
 
 
-def _lesson(tx: Tx, registry: Registry, run_id: str) -> tuple[Agent | None, Lesson]:
-    row = find_run(tx, run_id)
-    if row["workflow"] not in registry.by_name:
-        raise InvalidInput(f"This runner has no workflow {row['workflow']!r}.")
-    definition = registry.for_run(tx, row)
-    agents = [part for part in definition.parts() if isinstance(part, Agent)]
+async def _screened(services: Services, row: Row, agent: Agent, lesson: Lesson) -> Lesson:
+    """An agent inside a team or a workflow never read these words, so its guards have not either."""
+    context = ToolContext(lesson.user, tuple(loads(row["roles"])), loads(row["context"]), services.deps, row["id"])
+    passed = {text: text for text in (*lesson.said, lesson.answer)}
+    for guard in guards.guarding(agent.spec.guards, "input"):
+        checked = {text: await guards.check(services, guard, now, context) for text, now in passed.items()}
+        passed = {text: now for text, now in checked.items() if now is not None}
+    said = {passed[text]: at for text, at in lesson.said.items() if text in passed}
+    return replace(lesson, said=said, answer=passed.get(lesson.answer, ""))
+
+
+def _lesson(tx: Tx, row: Row, definition: Definition) -> Lesson:
     found = tx.all(
-        "SELECT events.worker, blobs.data FROM events JOIN blobs ON blobs.thread_id = :thread "
-        "AND blobs.ref = events.message WHERE events.run_id = :id ORDER BY events.seq",
+        "SELECT blobs.data FROM events JOIN blobs ON blobs.thread_id = :thread AND blobs.ref = events.message "
+        "WHERE events.run_id = :id AND events.worker IS NULL ORDER BY events.seq",
         thread=row["thread_id"],
-        id=run_id,
+        id=row["id"],
     )
     # By id, so that a message which a guard masked counts only as masked.
-    own = {m.id: m for each in found if each["worker"] is None for m in [blobs.decode_message(bytes(each["data"]))]}
-    guarded = tx.all("SELECT data FROM events WHERE run_id = :id AND type = 'guard' AND worker IS NULL", id=run_id)
-    is_refused = any((act["on"], act["action"]) == ("input", "refused") for act in (loads(e["data"]) for e in guarded))
-    said = [
-        str(message.text)
-        for message in own.values()
-        if (message.type == "human" and not is_note(message) and not is_refused)
-        or (
-            message.name == ASK
-            and FROM_A_PERSON in message.response_metadata
-            and getattr(message, "status", "") == "success"
-        )
-    ]
+    shown = {m.id: m for each in found for m in [blobs.decode_message(bytes(each["data"]))]}
+    given = list(shown.values()) if isinstance(definition, Agent) else _input_of(tx, row, definition)
+    said = {m.text: row["created_at"] for m in given if m.type == "human" and not is_note(m)}
+    if _was_refused(tx, row["id"]):
+        said = {}
+    for request in views.requests_of(tx, row["id"]):
+        reply = shown.get(f"{row['id']}:{request.key}")
+        # What another person answered in the user's place is not the user's word.
+        is_own = request.about == "question" and request.decided_by in (None, row["user_id"])
+        if is_own and request.decided_at and reply and getattr(reply, "status", "") == "success":
+            said[reply.text] = request.decided_at.timestamp()
+    agents = (part for each in definition.learners() for part in each.parts() if isinstance(part, Agent))
     wanted = {tool.name: tuple(tool.remember) for agent in agents for tool in agent.spec.toolbox.by_name.values()}
     fields = [
         (call.tool, kept)
-        for call in views.tool_calls(tx, run_id)
+        for call in views.tool_calls(tx, row["id"])
         if call.state == "done" and call.kind == "tool" and isinstance(call.result, dict)
         if (kept := {name: call.result[name] for name in wanted.get(call.tool, ()) if name in call.result})
     ]
-    answer = as_text(next((m.text for m in reversed(own.values()) if m.type == "ai"), ""))
-    lesson = Lesson(run_id, row["user_id"], json.loads(row["thread"]), said, answer, fields, row["created_at"])
-    return next((agent for agent in agents if agent.spec.memory), None), lesson
+    answer = as_text(next((m.text for m in reversed(shown.values()) if m.type == "ai"), ""))
+    words = {str(text): at for text, at in said.items()}
+    return Lesson(row["id"], row["user_id"], json.loads(row["thread"]), words, answer, fields, row["created_at"])
+
+
+def _input_of(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:
+    given = workflow.codec.decode(read_value(tx, row["id"], "input") or b"")
+    with suppress(InvalidInput):
+        return as_messages(given.get("messages") or given.get("task") if isinstance(given, dict) else given, "It")
+    return []
+
+
+def _was_refused(tx: Tx, run_id: str) -> bool:
+    rows = tx.all("SELECT data FROM events WHERE run_id = :id AND type = 'guard' AND worker IS NULL", id=run_id)
+    return any((act["on"], act["action"]) == ("input", "refused") for act in (loads(row["data"]) for row in rows))

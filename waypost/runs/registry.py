@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
-from waypost.errors import InvalidInput, NotFound
+from waypost.errors import Incompatible, InvalidInput, NotFound
 from waypost.plain import loads
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import read_value
@@ -51,4 +51,11 @@ class Registry:
     def for_run(self, tx: Tx, row: Row) -> "Definition":
         """The run's code, at the version that the run started with."""
         definition = self.named(row["workflow"]).at(loads(read_value(tx, row["id"], "version")))
-        return definition.with_model(self.models[row["id"]]) if row["id"] in self.models else definition
+        if row["id"] in self.models:
+            return definition.with_model(self.models[row["id"]])
+        if row["fork"] and row["status"] != "completed" and loads(row["fork"]).get("has_own_model"):
+            raise Incompatible(
+                f"Run {row['id']} was forked with a model object, which only the runner that forked it has. "
+                "Go on in that runner, or cancel it and fork again. A model's name lasts."
+            )
+        return definition

@@ -27,6 +27,7 @@ from waypost.runs.forks import refuse_own_nodes
 from waypost.runs.registry import Registry
 from waypost.storage import blobs, copies, replies, views
 from waypost.storage.database import Row, Tx, open_database
+from waypost.storage.recalls import ERASED
 from waypost.storage.runs import RunStore, RunTx, find_run, read_value
 from waypost.tools import schemas
 
@@ -176,6 +177,8 @@ def _tools_differ(recorded: list[Any], today: list[Any]) -> str | None:
 
 
 def _messages_differ(recorded: Sequence[BaseMessage], today: Sequence[BaseMessage]) -> str | None:
+    if recorded and recorded[0].content == ERASED:  # The instructions went with the memories, and cannot be compared.
+        today = [recorded[0], *today[today[0].type == "system" :]]
     for number, (was, now) in enumerate(zip(recorded, today, strict=False), 1):
         if (before := _said(was)) != (after := _said(now)):
             which = (

@@ -14,11 +14,12 @@ from waypost.errors import NotFound
 from waypost.plain import plain, shorten
 from waypost.records import Event, ModelCall, Request, Run
 from waypost.runs.runner import AsyncRunner
+from waypost.runs.starting import thread_id
 from waypost.server.access import Caller
 from waypost.server.background import Background
 from waypost.server.credentials import Credentials
 from waypost.server.inputs import own_words
-from waypost.storage import listings, reads
+from waypost.storage import listings, reads, threads
 from waypost.storage.database import Tx
 from waypost.storage.listings import Day
 from waypost.storage.memories import MemoryItem
@@ -78,6 +79,11 @@ class Service:
             if value is not None:
                 caller.need_admin(f"choose a run's {name}")
         definition, input, token = self.workflow(workflow), plain(input), caller.token
+        if thread is not None and not caller.is_admin:
+            # Another workflow would take the thread's state and history unscreened, and could show its drafts.
+            found = await self.read(lambda tx: threads.find(tx, thread_id(user, thread)))
+            if found and found.run_id and found.metadata["graph_id"] != workflow:
+                caller.need_admin(f"move a thread from {found.metadata['graph_id']} to another workflow")
         # What a token carries is its holder's, and does not pass to those whom an admin acts for.
         is_own = user == caller.name
         async with self.background.admitting(None if caller.is_admin else user):

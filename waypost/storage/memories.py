@@ -187,8 +187,16 @@ def touch(tx: Tx, user: str, ids: Collection[str]) -> None:
 
 def may_learn(tx: Tx, user: str, run_id: str, started_at: float) -> bool:
     """Whether the run is still to be learned from, and began after the user was last forgotten."""
-    forgotten = _mark(tx, user, "forgotten")
-    return _mark(tx, user, digest(run_id)) is None and (forgotten is None or forgotten < started_at)
+    return _mark(tx, user, digest(run_id)) is None and not forgotten_since(tx, user, started_at)
+
+
+def forgotten_since(tx: Tx, user: str, when: float) -> bool:
+    return (_mark(tx, user, "forgotten") or 0) >= when
+
+
+def save_unless_forgotten(tx: Tx, user: str, drafts: Sequence[Draft], since: float | None) -> list[MemoryItem]:
+    tx.lock(_owner(user))
+    return [] if since and forgotten_since(tx, user, since) else save(tx, user, drafts)
 
 
 def claim_lesson(tx: Tx, user: str, run_id: str, started_at: float) -> bool:

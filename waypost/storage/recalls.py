@@ -8,7 +8,8 @@ RECALLED = "recalled"
 QUOTES_MEMORIES = "m"
 """Starts the reference of a stored message that quotes them. No digest starts so."""
 
-_ERASED = pack({"type": "system", "content": "[This message quoted memories that were since erased.]"})
+ERASED = "[This message quoted memories that were since erased.]"
+_ERASED = pack({"type": "system", "content": ERASED})
 
 
 def erase(tx: Tx, user: str, memory_ids: list[str] | None = None) -> None:

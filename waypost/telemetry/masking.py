@@ -20,6 +20,9 @@ _NARROW = (
 _ESCAPE = re.compile(r"\\[nrt]|\\u[0-9a-fA-F]{4}|\\x[0-9a-f]{2}|\x1b\[[0-9;]{0,12}m")
 _SMALLEST_NUMBER = 1_000_000
 
+# What a provider's client adds to each request is a credential under whatever name.
+_CLIENT_OPTIONS = ("default_headers", "default_query", "extra_headers", "extra_query")
+
 
 def mask(text: str) -> str:
     """Mask emails, phone numbers, card numbers, national ids and credentials."""
@@ -58,7 +61,7 @@ def mask_data(value: Any) -> Any:
                 if name in masked:
                     name = f"{name} {len(masked) + 1}"
                 masked[name] = None
-                todo.append((masked, name, inner, str(key)[-40:]))
+                todo.append((masked, name, inner, "api_key" if label in _CLIENT_OPTIONS else str(key)[-40:]))
         elif isinstance(item, list | tuple | set | frozenset):
             inside[id(item)] = item
             todo.append((None, id(item), None, ""))

@@ -19,7 +19,30 @@ from waypost.settings.gateway import valid_rate
 from waypost.tools import schemas
 from waypost.tools.schemas import Parameters, SchemaParameters
 
-inside_tool: ContextVar[bool] = ContextVar("waypost_inside_tool", default=False)
+_BY_RISK = ("read", "idempotent", "write")
+
+
+@dataclass(frozen=True)
+class Enclosing:
+    """The tool whose function is running. Its row in the ledger is all that covers the tools that it calls."""
+
+    name: str
+    effect: Effect
+    roles: tuple[str, ...]
+
+    def admit(self, inner: "Tool") -> None:
+        if inner.approval:
+            raise Forbidden(f"{inner.name} needs approval, so another tool cannot call it. Give it to the agent.")
+        if _BY_RISK.index(inner.effect) > _BY_RISK.index(self.effect):
+            raise Forbidden(
+                f'{self.name} may run again, so it cannot call {inner.name}, whose effect is "{inner.effect}". '
+                "Give that tool to the agent, or call it from a write."
+            )
+        if inner.effect != "read" and not inner.allows(self.roles):
+            raise Forbidden(f"{inner.name} needs one of the roles {', '.join(inner.roles)}. Start the run with roles=.")
+
+
+inside_tool: ContextVar[Enclosing | None] = ContextVar("waypost_inside_tool", default=None)
 
 
 @dataclass(frozen=True)
@@ -161,10 +184,10 @@ class Tool:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """In a workflow's node this is `invoke` or `ainvoke`. Outside a run it is the plain function."""
-        if inside_tool.get() and self.approval:
-            raise Forbidden(f"{self.name} needs approval, so another tool cannot call it. Give it to the agent.")
+        if enclosing := inside_tool.get():
+            enclosing.admit(self)
         if current.get() is None:
-            if under_way and not inside_tool.get() and (self.effect != "read" or self.approval):
+            if under_way and not enclosing and (self.effect != "read" or self.approval):
                 raise Forbidden(
                     f"{self.name} was called from a thread that belongs to no run, so it would pass the gate and the "
                     "ledger. In a node, use asyncio.to_thread or LangChain's ContextThreadPoolExecutor. "

@@ -29,7 +29,9 @@ async def propose(scope: Scope, tool: Tool, args: dict[str, Any], key: str) -> C
         context = ToolContext.of(scope.attempt, key) if callable(tool.approval) else None
         gated = tool.approval
         if callable(gated):
-            gated = bool(await consult(scope.attempt, gated, PREDICATE_SECONDS, deepcopy(checked.values), context))
+            gated = bool(
+                await consult(scope.attempt.services, gated, PREDICATE_SECONDS, deepcopy(checked.values), context)
+            )
     except Exception as error:
         gated = True
         reason += f" Its approval rule raised {mask_secrets(shorten(plain(describe(error)), 300))}."

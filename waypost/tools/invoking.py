@@ -14,13 +14,14 @@ from langgraph.errors import GraphInterrupt
 
 from waypost.attempts.attempt import Attempt
 from waypost.attempts.scope import current
+from waypost.attempts.services import Services
 from waypost.attempts.threads import is_async
 from waypost.errors import ToolError, describe
 from waypost.plain import as_text, plain, shorten, shown
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.tracing import span
 from waypost.tools import surroundings
-from waypost.tools.definition import Tool, ToolContext, inside_tool
+from waypost.tools.definition import Enclosing, Tool, ToolContext, inside_tool
 from waypost.tools.gate import Begun
 
 MAX_RESULT_CHARS = 5_000_000
@@ -47,7 +48,7 @@ async def invoke(attempt: Attempt, tool: Tool, begun: Begun, key: str, function:
     """Call the tool, or `function` in its place. Run this in a task of its own: it changes the context."""
     caller, checked = current.get(), begun.checked
     current.set(None)
-    inside_tool.set(True)
+    inside_tool.set(Enclosing(tool.name, tool.effect, attempt.roles))
     services, context = attempt.services, ToolContext.of(attempt, key)
     function = function or tool.function
     takes = tool.context_names if function is tool.function else _context_names(function, tool)
@@ -92,18 +93,19 @@ async def invoke(attempt: Attempt, tool: Tool, begun: Begun, key: str, function:
     return ending("returned", value)
 
 
-async def consult(attempt: Attempt, function: Callable[..., Any], timeout: float, *args: Any) -> Any:
+async def consult(services: Services, function: Callable[..., Any], timeout: float, *args: Any) -> Any:
     """Call a predicate, a guard or `verify` with as many of `args` as it takes."""
     parameters = inspect.signature(function).parameters.values()
     if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
         args = args[: sum(_is_to_fill(each, is_first=not number) for number, each in enumerate(parameters))]
-    token = current.set(None)
+    token, outer = current.set(None), inside_tool.set(Enclosing("A guard, rule or check", "read", ()))
     try:
         async with asyncio.timeout(timeout):
             call = partial(function, *args)
-            return await attempt.services.threads.call(call, is_async=is_async(function), patience=timeout)
+            return await services.threads.call(call, is_async=is_async(function), patience=timeout)
     finally:
         current.reset(token)
+        inside_tool.reset(outer)
 
 
 def _is_to_fill(parameter: inspect.Parameter, *, is_first: bool) -> bool:

@@ -115,7 +115,7 @@ class MCP(ToolSource):
             return []
         for key in self._functions.keys() & {"env", "headers"}:
             context = ToolContext.of(attempt)
-            values[key] = await consult(attempt, self._functions[key], settings.connect_timeout, context)
+            values[key] = await consult(attempt.services, self._functions[key], settings.connect_timeout, context)
             settings = self._validated(values)
         try:
             # The import takes about a second, for which other runs should not stand still.

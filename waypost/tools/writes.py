@@ -146,7 +146,7 @@ async def _verify(scope: Scope, call: Call, row: Row) -> Verdict:
     try:
         values = tool.parameters.check(loads(row["args"])).values
         context = ToolContext.of(scope.attempt, call.key)
-        found = await consult(scope.attempt, tool.verify, max(tool.timeout, 30), values, context)
+        found = await consult(scope.attempt.services, tool.verify, max(tool.timeout, 30), values, context)
     except Exception as error:
         return Verdict.unknown(mask_secrets(shorten(plain(describe(error)), 300)))
     if isinstance(found, bool):
