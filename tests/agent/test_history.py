@@ -3,8 +3,9 @@
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
+from tests.models.loopback import Loopback
 from tests.promises.world import EXPECTED
-from waypost import Agent, Incompatible, InvalidInput, Limits, Runner, Team, Workflow, tool
+from waypost import Agent, Incompatible, InvalidInput, Limits, Models, Runner, Team, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 VERSIONS = """live = "v1"  # what everyone gets
@@ -201,6 +202,16 @@ def test_an_agent_inside_another_has_its_version_and_keeps_it(runner, world, tmp
     path.write_text(text.format("The second."))
     assert runner.approve(run.pending[0].id).status == "completed"
     assert [prompt[0].text[:6] for prompt in model.prompts] == ["First."] * 2 and "mail" not in model.offered[0]
+
+
+def test_a_workers_version_is_held_to_the_teams_cost_limit(runner, tmp_path):
+    (path := tmp_path / "v.toml").write_text('live = "v1"\n[versions.v1]\nmodel = "openai:my-finetune"')
+    prices = {"scripted": {"input": 1, "output": 1}}
+    with Loopback(["Hello."]) as server:
+        worker = Agent("a", model=Models("openai:gpt-4o", base_url=server.url), versions=path)
+        team = leading(worker, limits=Limits(cost=1))
+        run = runner.run(team.replace(model=Models(team.model, prices=prices)), "Go.")
+    assert "no known price" in run.pending[0].reason and server.requests == []
 
 
 def test_a_version_with_an_unknown_provider_is_a_broken_file(tmp_path):

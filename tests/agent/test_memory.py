@@ -149,6 +149,25 @@ def test_an_agent_inside_another_learns_what_its_guards_let_through(runner, wher
     assert texts(runner) == ["I live in Oslo, 电话[phone]"]
 
 
+def test_a_workflow_learns_only_what_reached_its_agent(runner):
+    def redact(state):
+        said = state["messages"][-1]
+        return {"messages": said.model_copy(update={"content": said.text.replace("Oslo", "a city")})}
+
+    graph = StateGraph(MessagesState).add_node(redact).add_node("inner", noting().graph().compile())
+    graph.add_conditional_edges(START, lambda state: "__end__" if "Rome" in state["messages"][-1].text else "redact")
+    workflow = Workflow("w", graph.add_edge("redact", "inner"))
+    for said in ("I live in Oslo", "I live in Rome"):
+        runner.run(workflow, said, user="ann")
+    assert texts(runner) == ["I live in a city"]
+
+
+def test_a_teams_guards_read_what_its_worker_learns(runner):
+    team = INSIDE["a team"](noting()).replace(guards=[Guard.masking()])
+    runner.run(Workflow("w", team.graph()), "I live in Oslo, 电话13812345678", user="ann")
+    assert texts(runner) == ["I live in Oslo, 电话[phone]"]
+
+
 @pytest.mark.parametrize(("by", "home"), [("ann", "Rome"), (None, "Rome"), ("maria", "Oslo")])
 def test_an_answer_counts_from_when_it_was_given_and_only_if_it_is_the_users(runner, by, home):
     agent = noting(call("ask_user", question="Where?"), "ok", "ok", questions=True)

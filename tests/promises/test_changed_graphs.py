@@ -8,9 +8,10 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 
+from tests.promises.world import die, finish, spawn
 from waypost import Agent, Incompatible, Runner, Team, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
@@ -137,6 +138,31 @@ def test_an_entrypoint_that_drops_its_task_does_not_complete(db, world):
         with pytest.raises(Incompatible, match="open call to pay"):
             after.approve(before.run("w", "Go.").pending[0].id)
     assert world.effects == ["charge"]
+
+
+def test_a_retry_does_not_hide_that_a_node_left_out_its_call(db, world):
+    errors = [ConnectionError()]
+
+    def flaky(_):
+        if errors:
+            raise errors.pop()
+
+    old = Workflow("w", one("n", lambda _: paying(world)(1)))
+    retried = StateGraph(MessagesState).add_node("n", flaky, retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+    refused_then_paid(db, world, old, Workflow("w", retried.add_edge(START, "n")))
+
+
+def die_while_paying(db):
+    with Runner(db=db) as runner:
+        runner.run(Workflow("w", invoked(direct(tool(lambda amount: die(), name="pay"), "old"))), "Go.")
+
+
+def test_a_write_in_doubt_is_not_dropped_by_code_that_no_longer_makes_it(db):
+    assert finish(spawn(die_while_paying, db)) == -9
+    with Runner(Workflow("w", one("outer", lambda _: None)), db=db) as runner:
+        with pytest.raises(Incompatible, match="open call to pay"):
+            runner.resume(runner.runs()[0].id)
+        assert runner.runs()[0].status == "failed"
 
 
 def test_saying_no_under_a_renamed_node_ends_the_run_with_the_reason(db, world):

@@ -49,11 +49,10 @@ class DirectModels(BaseCallbackHandler):
         metadata = kwargs.get("metadata") or {}
         # The gateway follows its own calls.
         if "waypost_purpose" not in metadata and metadata.get(PLACE) == self._scope.place:
-            if IN_TOOL not in metadata:  # A write is never cut short.
+            # A tool's, a guard's or an approval rule's call is neither cut short nor said to the user.
+            if not (is_aside := metadata.get(OWN_NODE) or IN_TOOL in metadata):
                 self._check_price(metadata)
-            # What a tool, a guard or an approval rule asks a model is not said to the user.
-            is_aside = metadata.get(OWN_NODE) or IN_TOOL in metadata or TAG_NOSTREAM in (kwargs.get("tags") or ())
-            is_spoken = not (is_aside or self._scope.is_quiet)
+            is_spoken = not (is_aside or self._scope.is_quiet or TAG_NOSTREAM in (kwargs.get("tags") or ()))
             self._calls[run_id] = _Call(time.monotonic(), messages[0], metadata, is_spoken)
 
     def _check_price(self, metadata: dict[str, Any]) -> None:

@@ -99,6 +99,7 @@ class Places(BaseCallbackHandler):
         position = "".join(f".{part}" for part in _numbers(metadata["langgraph_path"]))
         self.tasks[ns] = Task(f"{graph}{node}@{step}{position}", (graph, step))
         self._running[run_id] = ns
+        self._scope.attempt.owed.renew(self.tasks[ns].place)
         if not (metadata.get(OWN_NODE) or node.startswith("__")):
             self._scope.attempt.journal.phase = node
             self._scope.emit("node", node=node, step=step)

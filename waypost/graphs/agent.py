@@ -35,8 +35,10 @@ from waypost.nodes.plan import plan
 from waypost.nodes.reflect import reflect
 from waypost.nodes.spec import Crew, Finished
 from waypost.nodes.state import AgentInput, AgentOutput, AgentState
-from waypost.plain import digest, dumps
+from waypost.plain import digest, dumps, loads
 from waypost.records import Limits
+from waypost.storage.copies import VERSION_OF
+from waypost.storage.database import Tx
 from waypost.tools.definition import Tool, ToolLike
 from waypost.tools.from_nodes import blocking
 from waypost.tools.toolbox import ToolSource
@@ -139,9 +141,11 @@ class Agent(Definition):
 
     async def _in(self, scope: Scope) -> Self:
         """This agent at its version. Inside a team or a workflow, that is chosen when the run first comes to it."""
-        attempt, versions, name = scope.attempt, self.versions, f"version:{self.name}"
+        attempt, versions = scope.attempt, self.versions
         if versions is None or (scope.place == "" and scope.places is None):
             return self
+
+        name = f"{VERSION_OF}{scope.worker or ''}:{self.name}:{versions.path.name}"
 
         async def pick() -> Any:
             is_eval = attempt.services.intercept is not None
@@ -149,7 +153,18 @@ class Agent(Definition):
 
         if (name,) not in attempt.cache:
             attempt.cache[name,] = asyncio.ensure_future(Scope(attempt).once(name, pick))
-        return self.at((await asyncio.shield(attempt.cache[name,]))[1])
+        versioned = self.at((await asyncio.shield(attempt.cache[name,]))[1])
+        if attempt.services.record is None:
+            versioned.check(attempt.services, attempt.user, attempt.context, scope.needs_price)
+        return versioned
+
+    def as_it_ran(self, tx: Tx, run_id: str) -> Self:
+        """This agent at the version that `_in` chose for it in a run."""
+        if self.versions is None:
+            return self
+        ending, sql = f":{self.name}:{self.versions.path.name}", "SELECT name, data FROM run_values"
+        kept = tx.all(f"{sql} WHERE run_id = :id AND name LIKE :name", id=run_id, name=f":{VERSION_OF}%")
+        return next((self.at(loads(bytes(row["data"]))[1]) for row in kept if row["name"].endswith(ending)), self)
 
     def _crew(self) -> Crew | None:
         return None

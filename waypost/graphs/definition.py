@@ -115,7 +115,7 @@ class Definition(ABC):
         yield self
 
     def learners(self) -> "Iterator[Definition]":
-        """The agents in it that have a memory."""
+        """The agents in it that have a memory, and the teams above them."""
         yield from ()
 
     @cached_property

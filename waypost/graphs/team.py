@@ -105,9 +105,8 @@ class Team(Agent):
         return found.tool_at(rest, name)
 
     def learners(self) -> Iterator[Definition]:
-        yield from super().learners()
-        for worker in self.workers:
-            yield from worker.learners()
+        below = [learner for worker in self.workers for learner in worker.learners()]
+        yield from [self, *below] if below else super().learners()
 
     def parts(self) -> Iterator[Definition]:
         yield self

@@ -164,7 +164,10 @@ async def _known(memory: Memory, user: str, said: list[str], room: int) -> dict[
     found = await memory._retrieval.find(held, "\n".join(said)[:SAID_CHARACTERS], RELATED, _is_learned)
     facts = sorted((item for item in held.items if item.kind == "fact"), key=lambda item: item.updated_at)
     pinned = [item for item in facts if item.pinned]
-    chosen = {item.id: item for item in [*(item for item, _ in found), *pinned[::-1][:RECENT], *facts[::-1][:RECENT]]}
+    chosen = {
+        item.id: item
+        for item in [*facts[:-4:-1], *(item for item, _ in found), *pinned[::-1][:RECENT], *facts[::-1][:RECENT]]
+    }
     sizes = accumulate(count_text(item.text[:_KNOWN_CHARACTERS]) + 25 for item in chosen.values())
     fitting = [item for item, size in zip(chosen.values(), sizes, strict=True) if size <= room]
     return dict(enumerate(sorted(fitting, key=lambda item: item.updated_at), 1))

@@ -15,6 +15,8 @@ from waypost.storage import ledger
 from waypost.storage.recalls import RECALLED
 from waypost.tools.toolbox import Toolbox
 
+HEARD = "heard"
+"""Ends the name of a run value: the goal of an agent in a workflow, as the nodes before it and its guards left it."""
 MANY_TOOLS = 20
 OFFERED_TOOLS = 10
 
@@ -39,6 +41,8 @@ async def take_up(step: Step) -> None:
         progress["budget"] = budget
         if budget < agent.limits.prompt_tokens:
             scope.keep(f"{name}:budget", budget)
+    if said and scope.places and (agent.memory or agent.crew):
+        scope.keep(f"{name}:{HEARD}", plain([said[-1].id, request]))
     if agent.memory:
         progress["recalled"] = f"{name}:{RECALLED}"
         text = await scope.once(progress["recalled"], lambda: _recall(step, request))

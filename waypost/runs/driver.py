@@ -126,6 +126,7 @@ class Driver:
             is_new = run["fence"] == 0
             if not lifecycle.claim(run, services.owner, services.settings.lease):
                 return None
+            self._registry.check_model(run)
             if not is_new:
                 lifecycle.check_calls(run, definition)
                 owed.load(run.tx)

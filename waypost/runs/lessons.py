@@ -2,21 +2,21 @@
 
 import json
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 from langsmith import tracing_context
 
 from waypost.attempts.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs.agent import Agent
 from waypost.graphs.definition import Definition
-from waypost.memory.history import as_messages, is_note
+from waypost.memory.history import is_note
 from waypost.memory.learning import Lesson, learn
 from waypost.models.contract import Prompt, Reply
 from waypost.nodes import guards
+from waypost.nodes.goal import HEARD
 from waypost.plain import as_text, loads
 from waypost.records import Usage
 from waypost.runs.registry import Registry
@@ -42,15 +42,16 @@ class _Caller:
 
 
 async def learn_from(services: Services, registry: Registry, run_id: str) -> None:
-    def look(tx: Tx) -> tuple[Row, Definition, Lesson]:
+    def look(tx: Tx) -> tuple[Row, Definition, list[Agent], Lesson]:
         row = find_run(tx, run_id)
         if row["workflow"] not in registry.by_name:
             raise InvalidInput(f"This runner has no workflow {row['workflow']!r}.")
         definition = registry.for_run(tx, row)
-        return row, definition, _lesson(tx, row, definition)
+        agents = [each.as_it_ran(tx, run_id) for each in definition.learners() if isinstance(each, Agent)]
+        return row, definition, agents, _lesson(tx, row, definition, agents)
 
-    row, definition, lesson = await services.store.db.read(look)
-    if not isinstance(agent := next(definition.learners(), None), Agent):
+    row, definition, agents, lesson = await services.store.db.read(look)
+    if (agent := next((each for each in agents if each.spec.memory), None)) is None:
         return
 
     async def ask(prompt: Prompt) -> Reply:
@@ -73,8 +74,8 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
             await services.store.change(run_id, record, "learn")
 
     with tracing_context(enabled=False):  # A trace would keep the memories too.
-        if agent is not definition:
-            lesson = await _screened(services, row, agent, lesson)
+        for inner in agents[isinstance(definition, Agent) :]:
+            lesson = await _screened(services, row, inner, lesson)
         room = min(agent.limits.prompt_tokens, services.gateway.prompt_budget(agent.spec.models) or 2**31)
         await learn(services.memory, replace(lesson, room=room), ask)
 
@@ -82,15 +83,18 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
 async def _screened(services: Services, row: Row, agent: Agent, lesson: Lesson) -> Lesson:
     """An agent inside a team or a workflow never read these words, so its guards have not either."""
     context = ToolContext(lesson.user, tuple(loads(row["roles"])), loads(row["context"]), services.deps, row["id"])
-    passed = {text: text for text in (*lesson.said, lesson.answer)}
+    said, answer = lesson.said, lesson.answer
     for guard in guards.guarding(agent.spec.guards, "input"):
-        checked = {text: await guards.check(services, guard, now, context) for text, now in passed.items()}
-        passed = {text: now for text, now in checked.items() if now is not None}
-    said = {passed[text]: at for text, at in lesson.said.items() if text in passed}
-    return replace(lesson, said=said, answer=passed.get(lesson.answer, ""))
+        checked = [(await guards.check(services, guard, text, context), at) for text, at in said.items()]
+        said = {text: at for text, at in checked if text is not None}
+        try:
+            answer = (answer and await guards.check(services, guard, answer, context)) or ""
+        except Exception:  # It was written for what users say.
+            answer = ""
+    return replace(lesson, said=said, answer=answer)
 
 
-def _lesson(tx: Tx, row: Row, definition: Definition) -> Lesson:
+def _lesson(tx: Tx, row: Row, definition: Definition, agents: list[Agent]) -> Lesson:
     found = tx.all(
         "SELECT blobs.data FROM events JOIN blobs ON blobs.thread_id = :thread AND blobs.ref = events.message "
         "WHERE events.run_id = :id AND events.worker IS NULL ORDER BY events.seq",
@@ -99,7 +103,7 @@ def _lesson(tx: Tx, row: Row, definition: Definition) -> Lesson:
     )
     # By id, so that a message which a guard masked counts only as masked.
     shown = {m.id: m for each in found for m in [blobs.decode_message(bytes(each["data"]))]}
-    given = list(shown.values()) if isinstance(definition, Agent) else _input_of(tx, row, definition)
+    given = list(shown.values()) if isinstance(definition, Agent) else _heard(tx, row, definition)
     said = {m.text: row["created_at"] for m in given if m.type == "human" and not is_note(m)}
     if _was_refused(tx, row["id"]):
         said = {}
@@ -109,8 +113,8 @@ def _lesson(tx: Tx, row: Row, definition: Definition) -> Lesson:
         is_own = request.about == "question" and request.decided_by in (None, row["user_id"])
         if is_own and request.decided_at and reply and getattr(reply, "status", "") == "success":
             said[reply.text] = request.decided_at.timestamp()
-    agents = (part for each in definition.learners() for part in each.parts() if isinstance(part, Agent))
-    wanted = {tool.name: tuple(tool.remember) for agent in agents for tool in agent.spec.toolbox.by_name.values()}
+    keepers = (part for each in agents if each.spec.memory for part in each.parts() if isinstance(part, Agent))
+    wanted = {tool.name: tuple(tool.remember) for part in keepers for tool in part.spec.toolbox.by_name.values()}
     fields = [
         (call.tool, kept)
         for call in views.tool_calls(tx, row["id"])
@@ -122,11 +126,14 @@ def _lesson(tx: Tx, row: Row, definition: Definition) -> Lesson:
     return Lesson(row["id"], row["user_id"], json.loads(row["thread"]), words, answer, fields, row["created_at"])
 
 
-def _input_of(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:
+def _heard(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:
+    """The input's messages that reached an agent, as they reached it. What a node wrote is not the user's word."""
     given = workflow.codec.decode(read_value(tx, row["id"], "input") or b"")
-    with suppress(InvalidInput):
-        return as_messages(given.get("messages") or given.get("task") if isinstance(given, dict) else given, "It")
-    return []
+    said = given.get("messages") if isinstance(given, dict) else getattr(given, "messages", None)
+    ids = {each.id for each in said if isinstance(each, HumanMessage)} if isinstance(said, list) else set()
+    sql = "SELECT data FROM run_values WHERE run_id = :id AND name LIKE :name ORDER BY seq"
+    goals = (loads(bytes(each["data"])) for each in tx.all(sql, id=row["id"], name=f"%:{HEARD}"))
+    return [HumanMessage(text) for id, text in goals if id in ids]
 
 
 def _was_refused(tx: Tx, run_id: str) -> bool:

@@ -51,11 +51,13 @@ class Registry:
     def for_run(self, tx: Tx, row: Row) -> "Definition":
         """The run's code, at the version that the run started with."""
         definition = self.named(row["workflow"]).at(loads(read_value(tx, row["id"], "version")))
-        if row["id"] in self.models:
-            return definition.with_model(self.models[row["id"]])
-        if row["fork"] and row["status"] != "completed" and loads(row["fork"]).get("has_own_model"):
+        return definition.with_model(self.models[row["id"]]) if row["id"] in self.models else definition
+
+    def check_model(self, run: Row) -> None:
+        """A fork must not go on with the model that it replaced."""
+        is_over = run["status"] in ("completed", "cancelled")
+        if run["fork"] and not is_over and run["id"] not in self.models and loads(run["fork"]).get("has_own_model"):
             raise Incompatible(
-                f"Run {row['id']} was forked with a model object, which only the runner that forked it has. "
+                f"Run {run['id']} was forked with a model object, which only the runner that forked it has. "
                 "Go on in that runner, or cancel it and fork again. A model's name lasts."
             )
-        return definition

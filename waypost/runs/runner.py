@@ -135,6 +135,8 @@ class AsyncRunner(Dispatcher):
         me = self.services.owner
 
         def revive(run: RunTx) -> None:
+            if wait:
+                self._registry.check_model(run)
             lifecycle.revive(run, self._code_for(run.tx, run, wait and run["status"] != "completed"), me)
 
         if wait:
@@ -259,11 +261,10 @@ class AsyncRunner(Dispatcher):
 
         def look(tx: Tx) -> Any:
             request = requests.find(tx, request_id)
-            return (
-                request,
-                self._code_for(tx, find_run(tx, request.run_id), wait and request.state == "open"),
-                tx.now,
-            )
+            run, goes_on = find_run(tx, request.run_id), wait and request.state == "open"
+            if goes_on and decision.verb in ("approve", "answer"):
+                self._registry.check_model(run)
+            return request, self._code_for(tx, run, goes_on), tx.now
 
         request, definition, now = await self._read(look)
         decisions.check(request, decision, definition, now)

@@ -12,6 +12,8 @@ from waypost.storage.runs import RunTx
 
 Tables = dict[str, list[dict[str, Any]]]
 _EARLIER = "SELECT id FROM runs WHERE thread_id = :thread AND position < :position"
+VERSION_OF = "version:"
+"""Starts the name of a run value that holds a nested agent's version. A fork keeps it wherever it is cut."""
 _OWN_VALUES = ("input", "version", "output")
 
 
@@ -78,7 +80,9 @@ def fork(run: RunTx, parent: Row, cut: int) -> None:
         {table: [row | thread for row in tables[table]] for table in ("blobs", "checkpoints", "checkpoint_writes")}
         | {
             "run_values": [
-                row | own for row in tables["run_values"] if row["seq"] < cut and row["name"] not in _OWN_VALUES
+                row | own
+                for row in tables["run_values"]
+                if (row["seq"] < cut or row["name"].startswith(f":{VERSION_OF}")) and row["name"] not in _OWN_VALUES
             ],
             "calls": [row | own | thread for row in settled],
             "replies": [row | own for row in tables["replies"] if row["seq"] < cut],

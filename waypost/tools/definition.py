@@ -163,6 +163,8 @@ class Tool:
             return 'cache= and fallback= are for tools with effect="read": a write must really run'
         if not (self.fallback in (None, "stale") or callable(self.fallback)):
             return f'fallback={self.fallback!r} is neither a function nor "stale"'
+        if isinstance(self.fallback, Tool) and (self.fallback.effect != "read" or self.fallback.approval):
+            return f'its fallback {self.fallback.name} must be a plain function, or an ungated tool with effect="read"'
         if not (self.verify is None or callable(self.verify)):
             return "verify= must be a function of the arguments and the ToolContext"
         try:
