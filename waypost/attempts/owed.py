@@ -17,10 +17,10 @@ class Owed:
 
     def load(self, tx: Tx) -> None:
         """The calls that are asked about, approved or in doubt, and which of them the run last stopped for."""
-        sql = "SELECT id, key FROM requests WHERE run_id = :id AND spent = 0 AND state IN ('open', 'approved')"
+        asked = "SELECT key FROM requests WHERE run_id = :id AND spent = 0 AND state IN ('open', 'approved')"
         calls = tx.all(
             "SELECT key, tool, state FROM calls WHERE run_id = :id AND kind = 'tool' AND state IN :open AND ("
-            f"(effect <> 'read' AND tries > 0) OR (state = 'held' AND key IN (SELECT key FROM ({sql}) AS asked)))",
+            f"(effect <> 'read' AND tries > 0) OR (state = 'held' AND key IN ({asked})))",
             id=self._run_id,
             open=OPEN,
         )

@@ -39,6 +39,7 @@ from waypost.plain import digest, dumps, loads
 from waypost.records import Limits
 from waypost.storage.copies import VERSION_OF
 from waypost.storage.database import Tx
+from waypost.storage.runs import read_values
 from waypost.tools.definition import Tool, ToolLike
 from waypost.tools.from_nodes import blocking
 from waypost.tools.toolbox import ToolSource
@@ -154,17 +155,19 @@ class Agent(Definition):
         if (name,) not in attempt.cache:
             attempt.cache[name,] = asyncio.ensure_future(Scope(attempt).once(name, pick))
         versioned = self.at((await asyncio.shield(attempt.cache[name,]))[1])
-        if attempt.services.record is None:
+        # Every node comes by here.
+        checked = attempt.cache.setdefault(("checked", scope.place), set())
+        if attempt.services.record is None and versioned not in checked:
             versioned.check(attempt.services, attempt.user, attempt.context, scope.needs_price)
+            checked.add(versioned)
         return versioned
 
     def as_it_ran(self, tx: Tx, run_id: str) -> Self:
         """This agent at the version that `_in` chose for it in a run."""
         if self.versions is None:
             return self
-        ending, sql = f":{self.name}:{self.versions.path.name}", "SELECT name, data FROM run_values"
-        kept = tx.all(f"{sql} WHERE run_id = :id AND name LIKE :name", id=run_id, name=f":{VERSION_OF}%")
-        return next((self.at(loads(bytes(row["data"]))[1]) for row in kept if row["name"].endswith(ending)), self)
+        ending, kept = f":{self.name}:{self.versions.path.name}", read_values(tx, run_id, f":{VERSION_OF}%")
+        return next((self.at(loads(data)[1]) for name, data in kept.items() if name.endswith(ending)), self)
 
     def _crew(self) -> Crew | None:
         return None

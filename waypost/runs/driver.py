@@ -27,7 +27,7 @@ from waypost.runs.registry import Registry
 from waypost.storage import spending
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import LeaseLost
-from waypost.storage.runs import RunTx, read_value
+from waypost.storage.runs import RunTx, read_value, read_values
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.tracing import AttemptInfo, trace_attempt
 from waypost.tools.definition import inside_tool
@@ -130,10 +130,8 @@ class Driver:
             if not is_new:
                 lifecycle.check_calls(run, definition)
                 owed.load(run.tx)
+                meters.update(read_values(run.tx, run_id, f"%{METER}"))
             spent = spending.today(run.tx, run["user_id"]) if services.settings.gateway.daily_budget else 0.0
-            sql = "SELECT name, data FROM run_values WHERE run_id = :id AND name LIKE :name"
-            for kept in () if is_new else run.tx.all(sql, id=run_id, name=f"%{METER}"):
-                meters[kept["name"]] = bytes(kept["data"])
             return run, definition, read_value(run.tx, run_id, "input"), spent
 
         if (claimed := await services.store.change(run_id, claim, "claim")) is None:

@@ -68,7 +68,8 @@ async def fork(
         "says": {turn: text for turn, text in earlier["says"].items() if int(turn) <= at}
         | ({str(at): plain(says)} if says else {}),
     }
-    if model is not None and not isinstance(model, str):
+    is_object = model is not None and not isinstance(model, str)
+    if is_object:
         origin["has_own_model"] = True
     columns = {"parent": parent["id"], "position": parent["position"], "fork": json.dumps(origin)}
     new = replace(new, version=parent["version"], settings=settings, columns=columns)
@@ -80,7 +81,7 @@ async def fork(
         run.emit("forked", parent=parent["id"], at=at, model=model if isinstance(model, str) else None)
         copies.fork(run, find_run(run.tx, run_id), cut)
 
-    if model is not None and not isinstance(model, str):
+    if is_object:
         registry.models[new.id] = model
     await services.store.change(lambda tx: starting.insert(tx, new), fill, "fork")
     return new.id

@@ -23,7 +23,7 @@ from waypost.runs.registry import Registry
 from waypost.storage import blobs, spending, views
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import add_usage
-from waypost.storage.runs import RunTx, find_run, read_value
+from waypost.storage.runs import RunTx, find_run, read_value, read_values
 from waypost.tools.definition import ToolContext
 
 
@@ -74,8 +74,8 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
             await services.store.change(run_id, record, "learn")
 
     with tracing_context(enabled=False):  # A trace would keep the memories too.
-        for inner in agents[isinstance(definition, Agent) :]:
-            lesson = await _screened(services, row, inner, lesson)
+        for each in agents[1:] if isinstance(definition, Agent) else agents:  # The outermost has read them.
+            lesson = await _screened(services, row, each, lesson)
         room = min(agent.limits.prompt_tokens, services.gateway.prompt_budget(agent.spec.models) or 2**31)
         await learn(services.memory, replace(lesson, room=room), ask)
 
@@ -131,8 +131,7 @@ def _heard(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:
     given = workflow.codec.decode(read_value(tx, row["id"], "input") or b"")
     said = given.get("messages") if isinstance(given, dict) else getattr(given, "messages", None)
     ids = {each.id for each in said if isinstance(each, HumanMessage)} if isinstance(said, list) else set()
-    sql = "SELECT data FROM run_values WHERE run_id = :id AND name LIKE :name ORDER BY seq"
-    goals = (loads(bytes(each["data"])) for each in tx.all(sql, id=row["id"], name=f"%:{HEARD}"))
+    goals = map(loads, read_values(tx, row["id"], f"%:{HEARD}").values())
     return [HumanMessage(text) for id, text in goals if id in ids]
 
 

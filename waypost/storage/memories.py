@@ -195,8 +195,11 @@ def forgotten_since(tx: Tx, user: str, when: float) -> bool:
 
 
 def save_unless_forgotten(tx: Tx, user: str, drafts: Sequence[Draft], since: float | None) -> list[MemoryItem]:
-    tx.lock(_owner(user))
-    return [] if since and forgotten_since(tx, user, since) else save(tx, user, drafts)
+    if since:
+        tx.lock(_owner(user))
+        if forgotten_since(tx, user, since):
+            return []
+    return save(tx, user, drafts)
 
 
 def claim_lesson(tx: Tx, user: str, run_id: str, started_at: float) -> bool:

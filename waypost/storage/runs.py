@@ -37,6 +37,12 @@ def read_value(tx: Tx, run_id: str, name: str) -> bytes | None:
     return bytes(row["data"]) if row else None
 
 
+def read_values(tx: Tx, run_id: str, like: str) -> dict[str, bytes]:
+    """Those whose names fit an SQL pattern, oldest first."""
+    sql = "SELECT name, data FROM run_values WHERE run_id = :id AND name LIKE :like ORDER BY seq"
+    return {row["name"]: bytes(row["data"]) for row in tx.all(sql, id=run_id, like=like)}
+
+
 def kept_modes(tx: Tx, run_id: str) -> list[str]:
     """The stream modes of its graph that a run keeps as events."""
     return list(loads(read_value(tx, run_id, "stream_mode")) or ())

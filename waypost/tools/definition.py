@@ -38,8 +38,8 @@ class Enclosing:
                 f'{self.name} may run again, so it cannot call {inner.name}, whose effect is "{inner.effect}". '
                 "Give that tool to the agent, or call it from a write."
             )
-        if inner.effect != "read" and not inner.allows(self.roles):
-            raise Forbidden(f"{inner.name} needs one of the roles {', '.join(inner.roles)}. Start the run with roles=.")
+        if inner.effect != "read":
+            inner.check_roles(self.roles)
 
 
 inside_tool: ContextVar[Enclosing | None] = ContextVar("waypost_inside_tool", default=None)
@@ -183,6 +183,10 @@ class Tool:
 
     def allows(self, roles: Iterable[str]) -> bool:
         return not self.roles or not set(self.roles).isdisjoint(roles)
+
+    def check_roles(self, roles: Iterable[str]) -> None:
+        if not self.allows(roles):
+            raise Forbidden(f"{self.name} needs one of the roles {', '.join(self.roles)}. Start the run with roles=.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """In a workflow's node this is `invoke` or `ainvoke`. Outside a run it is the plain function."""

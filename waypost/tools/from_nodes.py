@@ -10,7 +10,7 @@ from langgraph.errors import GraphBubbleUp
 
 from waypost.attempts.places import Task, next_call
 from waypost.attempts.scope import Scope, current_scope
-from waypost.errors import Abandoned, Forbidden, InvalidInput, Rejected, ToolError
+from waypost.errors import Abandoned, InvalidInput, Rejected, ToolError
 from waypost.plain import plain
 from waypost.tools.definition import Tool
 from waypost.tools.execution import perform, propose, stored_outcome
@@ -38,8 +38,7 @@ async def minding(task: Task, work: Awaitable[T]) -> T:
 
 
 async def _call(scope: Scope, task: Task, tool: Tool, args: dict[str, Any], key: str) -> Any:
-    if not tool.allows(scope.attempt.roles):
-        raise Forbidden(f"{tool.name} needs one of the roles {', '.join(tool.roles)}. Start the run with roles=.")
+    tool.check_roles(scope.attempt.roles)
     try:
         call = await propose(scope, tool, args, key)
     except InvalidInput as error:
