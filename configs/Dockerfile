@@ -6,7 +6,7 @@
 #   ENV WAYPOST_APP=/app/my_app.py
 
 FROM python:3.13-slim AS build
-ARG EXTRAS=postgres,redis,mcp,otel,oidc,notify,openai,anthropic,google,deepseek
+ARG EXTRAS=postgres,redis,documents,mcp,otel,oidc,notify,openai,anthropic,google,deepseek
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY waypost waypost

@@ -3,6 +3,8 @@
 import ast
 import asyncio
 import inspect
+import json
+import lzma
 import re
 import sys
 import tomllib
@@ -17,6 +19,8 @@ from waypost.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = json.loads(lzma.decompress((ROOT / "tests/frozen/0.1.0/examples.json.xz").read_bytes()))
+"""The Python examples in the README and the docs of 0.1.0, by page."""
 
 
 def examples(page):
@@ -28,10 +32,19 @@ def test_a_pages_examples_run_in_order(page, monkeypatch, request):
     if page.name == "embedding.md":
         for variable in ("DATABASE_URL", "WAYPOST_DB"):
             monkeypatch.setenv(variable, request.getfixturevalue("new_postgres_db")())
+    run_in_order(page.name, examples(page), monkeypatch)
+
+
+@pytest.mark.parametrize("page", RELEASED)
+def test_the_examples_of_the_last_release_still_run(page, monkeypatch):
+    run_in_order(page, RELEASED[page], monkeypatch)
+
+
+def run_in_order(page, sources, monkeypatch):
     module = ModuleType("manual")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for number, source in enumerate(examples(page), 1):
-        code = compile(source, f"{page.name}, example {number}", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    for number, source in enumerate(sources, 1):
+        code = compile(source, f"{page}, example {number}", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         if inspect.iscoroutine(result := eval(code, vars(module))):
             asyncio.run(result)
 

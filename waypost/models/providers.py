@@ -39,6 +39,8 @@ _PROVIDERS = {
     "groq": _Provider("api.groq.com", ("GROQ_API_KEY",), ("GROQ_API_BASE",)),
     "ollama": _Provider("ollama.com", ()),
 }
+_EXTRAS = {name: name for name in ("openai", "anthropic", "ollama", "deepseek", "groq", "bedrock")}
+_EXTRAS |= {"azure_openai": "openai", "google_genai": "google", "bedrock_converse": "bedrock"}
 _FAMILIES = {
     "openai": "langchain_openai.chat_models.base.BaseChatOpenAI",
     "anthropic": "langchain_anthropic.chat_models.ChatAnthropic",
@@ -88,7 +90,8 @@ def create(provider: str, model: str, spec: Models) -> BaseChatModel:
     try:
         made: BaseChatModel = init_chat_model(model, model_provider=provider, **(options | dict(spec.options)))
     except ImportError as error:
-        raise InvalidInput(f"Model {provider}:{model} cannot be loaded. {error}") from None
+        advice = f"Run: pip install 'waypost[{_EXTRAS[provider]}]'" if provider in _EXTRAS else error
+        raise InvalidInput(f"Model {provider}:{model} cannot be loaded. {advice}") from None
     except Exception as error:
         # A validation error's own text quotes its input, which holds the key.
         problems = error.errors() if isinstance(error, ValidationError) else []

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Self
 
 from waypost.errors import InvalidInput
@@ -35,6 +36,7 @@ SAVE_AS = {
     **dict.fromkeys((".ppt", ".pptx", ".odp", ".epub"), ".pdf"),
 }
 """Documents that no reader takes, and the format to save each in."""
+_IN_THE_EXTRA = {"PDF": "pypdfium2", "Word": "mammoth", "Excel": "openpyxl"}
 
 
 def suffix_of(path: str) -> str:
@@ -44,6 +46,8 @@ def suffix_of(path: str) -> str:
 def check_format(path: str) -> None:
     if other := SAVE_AS.get(suffix_of(path)):
         raise InvalidInput(f"{path} is a formatted document of a kind that Waypost does not read. Save it as {other}.")
+    if (library := _IN_THE_EXTRA.get(FORMATS.get(suffix_of(path), ""))) and not find_spec(library):
+        raise InvalidInput(f"Reading {path} needs the documents extra. Run: pip install 'waypost[documents]'")
 
 
 class Reader:
