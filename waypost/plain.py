@@ -158,6 +158,11 @@ def from_json(text: str, what: str) -> Any:
         raise InvalidInput(f"{what} is not valid JSON ({error}). Names and text need straight double quotes.") from None
 
 
+def text_or_boolean(text: str) -> str | bool:
+    """Words that a person typed for a graph. As text, "false" would count as true in the graph's `if`."""
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
+
+
 def digest(*parts: Any, size: int = 16) -> str:
     """A stable name for plain data, whatever the order of its keys. Digests are stored, so they never change."""
     try:

@@ -50,7 +50,7 @@ def deploy(monkeypatch):
     return with_versions
 
 
-@pytest.mark.parametrize(("said", "sent"), [('{"ok": true}', {"ok": True}), ("0042", "0042")])
+@pytest.mark.parametrize(("said", "sent"), [('{"ok": true}', {"ok": True}), ("0042", "0042"), ("False", False)])
 def test_a_sleeping_run_says_when_it_wakes_and_takes_a_signal(waypost, deploy, said, sent):
     result = waypost("run", "listen", "{}", "--user", "li")
     assert result.code == 4 and "is sleeping until 20" in result.err and "[wakes 20" in waypost("runs").out

@@ -37,6 +37,15 @@ async def test_a_sleeping_run_says_what_it_waits_for_and_takes_one_signal_from_a
     assert await admin.listed(show="decided") == []
 
 
+async def test_a_signal_that_is_typed_as_false_is_a_boolean(server):
+    run = await server.runner.run("listener", "go", user="ann")
+    admin = await visit(server, "admin")
+    await admin.get(f"/runs/{run.id}")
+    await admin.post(f"/runs/{run.id}/signal", topic="invoice", value="false")
+    await server.runner.wait(run.id)
+    assert effects() == ["heard False"]
+
+
 async def test_items_are_on_their_parents_page_and_in_no_other_list(server):
     run = await server.run("ann", "hello,fail,mail one", "batch")
     ann = await visit(server, "ann")

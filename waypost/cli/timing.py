@@ -22,7 +22,7 @@ def send(
     value: Annotated[str | None, typer.Argument(metavar="VALUE", help="JSON, text, or - for standard input.")] = None,
     file: File = None,
     form: Annotated[
-        Form, typer.Option("--as", help='How to read the value. auto: JSON if it starts with {, [ or ", else text.')
+        Form, typer.Option("--as", help='How to read it. auto: JSON if true, false, or it starts with {, [ or ".')
     ] = "auto",
     user: Annotated[str | None, typer.Option(help="The user whose run receives it.")] = None,
     key: Annotated[str | None, typer.Option(help="The same key gives one signal, however often it is sent.")] = None,
@@ -30,14 +30,14 @@ def send(
 ) -> None:
     """Store a signal for a run that waits for it, now or later."""
     from waypost.cli import output, text, values
-    from waypost.plain import from_json, searchable
+    from waypost.plain import from_json, searchable, text_or_boolean
     from waypost.runs.runner import MAX_SIGNAL_BYTES
     from waypost.storage import waits
 
     if (said := values.text_or_file(value, file, MAX_SIGNAL_BYTES)) is None:
         raise InvalidInput("There is no value. Give JSON or text in quotes, --file PATH, or - for standard input.")
     is_json = form == "json" or (form == "auto" and said.lstrip().startswith(("{", "[", '"')))
-    signal = from_json(said, "The value") if is_json else said
+    signal = from_json(said, "The value") if is_json else said if form == "text" else text_or_boolean(said)
 
     async def store(runner: "AsyncRunner") -> list[str]:
         waiting = await runner.services.store.db.read(lambda tx: waits.receivers(tx, searchable(topic)))

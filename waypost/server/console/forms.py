@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from waypost.drawing.text import unseen
 from waypost.errors import InvalidInput
-from waypost.plain import exact_float, from_json
+from waypost.plain import exact_float, from_json, text_or_boolean
 from waypost.records import Request
 from waypost.server.console.text import as_json, readable
 
@@ -217,9 +217,8 @@ class Filled:
         return placed
 
     def _open_ended(self, text: str, *, is_json: bool) -> Any:
-        # As text, "false" would count as true in the graph's `if`.
         if not is_json:
-            return {"true": True, "false": False}.get(text.strip().lower(), text)
+            return text_or_boolean(text)
         try:
             return from_json(text, "This")
         except InvalidInput as error:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from waypost.drawing import graph_svg
 from waypost.drawing.timeline import Items, Reading
 from waypost.errors import InvalidInput, NotFound
-from waypost.plain import digest, from_json, shown
+from waypost.plain import digest, from_json, shown, text_or_boolean
 from waypost.records import ENDED, Run, Status
 from waypost.server import streams
 from waypost.server.access import Caller
@@ -183,7 +183,7 @@ async def signal(run_id: str, request: Request, service: Served, caller: Who, fo
     run = await service.run(caller, run_id)
     if not (text := text_of(form, "value")):
         raise InvalidInput("The signal is blank. Write its value first.")
-    value = from_json(text, "The signal") if form.get("is_json") else text
+    value = from_json(text, "The signal") if form.get("is_json") else text_or_boolean(text)
     # With the wait's id as the key, a double click does not leave a second signal for the next wait.
     await service.send(caller, form.get("topic", ""), value, run.user, form.get("wait"))
     return go_to(request, f"/runs/{run.id}")
