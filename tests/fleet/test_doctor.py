@@ -1,5 +1,6 @@
 import json
 import runpy
+from contextlib import closing
 
 import pytest
 
@@ -7,6 +8,7 @@ from configs.services import free_port
 from tests.fleet.parts import talker, until
 from waypost import AsyncRunner
 from waypost.cli import checks, main
+from waypost.storage.database import open_database
 
 APP = """
 from waypost import Agent
@@ -54,6 +56,15 @@ def test_a_new_project_is_healthy_and_gets_no_files(tmp_path, capsys):
 async def test_a_sqlite_with_the_wal_fault_is_named(monkeypatch, version, is_faulty):
     monkeypatch.setattr(checks.sqlite3, "sqlite_version_info", version)
     assert ("WAL-reset" in said(await findings(), "warn", "database")) is is_faulty
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_the_database_of_an_earlier_release_is_named_and_not_upgraded(kind, request):
+    address = request.getfixturevalue("postgres_db") if kind == "postgres" else "old.db"
+    with closing(open_database(address)) as db:
+        await db.write(lambda tx: tx.run("UPDATE waypost_version SET version_num = '0003'"))
+        assert "from an earlier Waypost" in said(await findings(db=address), "warn", "database")
+        assert db.read_now(lambda tx: tx.one("SELECT version_num FROM waypost_version"))["version_num"] == "0003"
 
 
 def test_every_fault_is_named_at_once_with_no_password(app, monkeypatch, capsys):

@@ -19,6 +19,7 @@ from waypost.errors import Incompatible, NotFound, WaypostError, describe
 from waypost.records import UNFINISHED
 from waypost.settings import Settings, load_settings
 from waypost.storage.database import Database, Row, Tx, database_file, open_database
+from waypost.storage.migrations import Outdated
 from waypost.storage.runs import RunTx, app_of
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.variables import is_tracing_on, langsmith_variable
@@ -191,7 +192,12 @@ class _Doctor:
             else:
                 yield _Said("fail", f"{path} cannot be made in {above}. Set WAYPOST_DB to another file.")
             return
-        db = await asyncio.to_thread(open_database, address)
+        try:
+            # The doctor is run before a deploy, while the earlier release still uses the database.
+            db = await asyncio.to_thread(open_database, address, may_upgrade=False)
+        except Outdated as error:
+            yield _Said("warn", f"{error} Its runs were not checked.")
+            return
         self._closing.callback(db.close)
         await db.write(lambda tx: tx.run("DELETE FROM spending WHERE 1 = 0"))
         self._db = db

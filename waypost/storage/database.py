@@ -144,7 +144,7 @@ class Database(ABC):
         return result
 
 
-def open_database(address: str, *, lease: float = 15.0, connections: int = 8) -> Database:
+def open_database(address: str, *, lease: float = 15.0, connections: int = 8, may_upgrade: bool = True) -> Database:
     """Open a file path or a `postgresql://` URL, and bring its schema up to date. This blocks."""
     scheme, is_url, rest = address.strip().partition("://")
     if is_url and scheme.lower().partition("+")[0] in ("postgresql", "postgres"):
@@ -154,12 +154,12 @@ def open_database(address: str, *, lease: float = 15.0, connections: int = 8) ->
             raise InvalidInput(
                 "A postgresql:// database needs its driver. Run: pip install 'waypost[postgres]'"
             ) from None
-        return Postgres(f"postgresql://{rest}", lease=lease, connections=connections)
+        return Postgres(f"postgresql://{rest}", lease=lease, connections=connections, may_upgrade=may_upgrade)
     if is_url or address in ("", ":memory:"):
         raise InvalidInput(f"Cannot keep runs in {scheme + is_url!r}. Give a file path or a postgresql:// URL.")
     from waypost.storage.sqlite import SQLite
 
-    return SQLite(database_file(address))
+    return SQLite(database_file(address), may_upgrade=may_upgrade)
 
 
 def database_file(address: str) -> Path:

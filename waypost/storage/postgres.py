@@ -88,7 +88,7 @@ class _Lane(Lane):
 class Postgres(Database):
     """Holds up to `connections` connections, and one more so that leases never wait behind other work."""
 
-    def __init__(self, url: str, *, lease: float, connections: int) -> None:
+    def __init__(self, url: str, *, lease: float, connections: int, may_upgrade: bool) -> None:
         self._params = _parse(url)
         given = self._params.get
         self.name = f"postgresql://{given('host', '')}:{given('port', 5432)}/{given('dbname', '')}"
@@ -105,7 +105,7 @@ class Postgres(Database):
         self._schema = ""
         self._is_open = self._is_down = False
         try:
-            self._open()
+            self._open(may_upgrade)
         except BaseException:
             self.close()
             raise
@@ -147,13 +147,13 @@ class Postgres(Database):
         self._lane.get().close()
         self._lease_lane.get().close()
 
-    def _open(self) -> None:
+    def _open(self, may_upgrade: bool) -> None:
         def prepare(connection: Connection) -> tuple[str, str]:
             tx = self._begin(connection, f"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {_NOW}")
             assert tx is not None
             self._schema = postgres_schema.check_server(tx, self.name, self._params.get("options", ""))
             tx = self._tx(connection, tx.now - TEST_CLOCK.ahead)
-            if postgres_schema.is_stale(tx, self.name):
+            if postgres_schema.is_stale(tx, self.name, may_upgrade):
                 postgres_schema.upgrade(tx, connection, self.name)
             postgres_schema.drop_old_receipts(tx)
             identity = postgres_schema.identity(tx)

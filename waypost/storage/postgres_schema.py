@@ -44,9 +44,9 @@ def tables(tx: Tx) -> set[str]:
     return {row["tablename"] for row in tx.all("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")}
 
 
-def is_stale(tx: Tx, name: str) -> bool:
+def is_stale(tx: Tx, name: str, may_upgrade: bool = True) -> bool:
     found = tables(tx)
-    return migrations.is_stale(tx, found, name) or "waypost_identity" not in found
+    return migrations.is_stale(tx, found, name, may_upgrade) or "waypost_identity" not in found
 
 
 def upgrade(tx: Tx, connection: "psycopg.Connection[Any]", name: str) -> None:

@@ -100,7 +100,7 @@ class _Threads:
 class SQLite(Database):
     """Writes that wait together share one commit, so many runs cost few flushes to disk."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_upgrade: bool) -> None:
         self.path = path
         self.name = str(path)
         # Beside the real file, so that every path to one database finds the same locks.
@@ -109,7 +109,7 @@ class SQLite(Database):
         # No connection stays open yet, since a host may fork next in C, which runs none of Python's hooks.
         with self._explained(), closing(Pool(self._connect)) as opening:
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self._prepare(opening)
+            self._prepare(opening, may_upgrade)
         self._pool = Pool(self._connect)
         self._threads = PerProcess(lambda: _Threads(self._serve))
         self._closed = False
@@ -151,14 +151,14 @@ class SQLite(Database):
         connection.execute("PRAGMA synchronous = FULL")
         return connection
 
-    def _prepare(self, pool: Pool) -> None:
+    def _prepare(self, pool: Pool, may_upgrade: bool) -> None:
         # Switching to WAL does not wait for other processes as a transaction would.
         with FileLock(self.folder / "schema.lock"):
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             with pool.connection() as connection:
                 tables = {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
-                stale = migrations.is_stale(_Tx(connection, self._mark), tables, self.name)
+                stale = migrations.is_stale(_Tx(connection, self._mark), tables, self.name, may_upgrade)
                 connection.execute("PRAGMA journal_mode = WAL")
                 if stale:
                     _migrate(connection)

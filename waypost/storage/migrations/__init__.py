@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from waypost.errors import Incompatible, InvalidInput
+from waypost.errors import Incompatible, InvalidInput, StorageError
 from waypost.storage.database import Tx
 
 if TYPE_CHECKING:
@@ -19,7 +19,11 @@ REVISIONS = sorted(path.name[:4] for path in _HERE.glob("versions/[0-9]*.py"))
 _alembic_is_global = threading.Lock()
 
 
-def is_stale(tx: Tx, tables: set[str], name: str) -> bool:
+class Outdated(StorageError):
+    """The database is from an earlier release, and was opened by something that must leave it so."""
+
+
+def is_stale(tx: Tx, tables: set[str], name: str, may_upgrade: bool) -> bool:
     """Whether the database needs `upgrade`. One that this release must not touch is refused."""
     if VERSION_TABLE not in tables:
         if taken := sorted(tables & {"runs", "requests", "calls", "events", "checkpoints"}):
@@ -33,6 +37,11 @@ def is_stale(tx: Tx, tables: set[str], name: str) -> bool:
         raise Incompatible(
             f"Database {name} is from a newer Waypost (format {row['version_num']}; this one reads up to "
             f"{REVISIONS[-1]}). Upgrade Waypost. The database was not changed."
+        )
+    if row is not None and row["version_num"] != REVISIONS[-1] and not may_upgrade:
+        raise Outdated(
+            f"Database {name} is from an earlier Waypost, and was not changed. Back it up and stop that release's "
+            "processes: any other command upgrades it, after which they cannot use it."
         )
     return row is None or row["version_num"] != REVISIONS[-1]
 
