@@ -59,16 +59,16 @@ def test_memories_are_added_found_exported_and_erased(remembering):
         return [item["text"] for item in remembering("memory", *args, "--json").json]
 
     allergy = remembering("memory", "add", "ann", "我对花生过敏").out.strip()
-    remembering("memory", "add", "--user", "ann", "Lives in Oslo", "--key", "home")
+    remembering("memory", "add", "ann", "Lives in Oslo", "--key", "home")
     remembering("memory", "add", "ann", "Lives in Rome", "--key", "home")
     remembering("memory", "add", "bo", "Likes tea")
     assert remembering("memory", "rebuild").out == "Embedded 3 memories.\n"
     assert texts("search", "ann", "花生")[0] == "我对花生过敏"
     assert texts("history", "ann", "--key", "home") == ["Lives in Oslo", "Lives in Rome"]
     assert len(texts("export", "ann")) == 3
-    assert "Lives in Rome" in remembering("memory", "list", "--user", "ann").out
+    assert "Lives in Rome" in remembering("memory", "list", "ann").out
     remembering("memory", "delete", "bo", allergy).refused("no memory")
-    remembering("memory", "add", "ann").refused("USER TEXT")
+    assert "Missing argument" in remembering("memory", "add", "ann").err
     remembering("memory", "delete", "ann", allergy)
     assert texts("list", "ann") == ["Lives in Rome"]
     assert remembering("memory", "prune", "--older-than", "1d").out == "Deleted 0 memories.\n"

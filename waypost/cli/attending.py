@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, NoReturn
 
@@ -38,18 +38,16 @@ def attend(
     manner: Manner,
     *,
     known: Callable[["AsyncRunner"], Awaitable[str]] | None = None,
-    groups: Sequence[str] = (),
 ) -> NoReturn:
     """Call `begin`, which starts, resumes or decides a run. Follow it to its next stop, and exit with its status.
 
     If the run exists already, `known` gives its id, so that its earlier events are not printed again.
     """
-    visit = _Visit(manner, groups, Progress(output.stderr(), quiet=manner.quiet))
+    visit = _Visit(manner)
 
     async def work(runner: "AsyncRunner") -> Run:
         if known:
-            for event in await runner.events(await known(runner)):
-                visit.progress.add(event, silently=True)
+            await visit.catch_up(runner, await known(runner), silently=True)
         return await visit.stay(runner, begin)
 
     with redirect_stdout(sys.stderr):  # What tools print is no part of the result.
@@ -136,8 +134,9 @@ def suggest(screen: Screen, request: Request, setup: Setup) -> None:
 class _Visit:
     """One command's time with a run: it prints progress, prompts for decisions, and handles Ctrl-C and SIGTERM."""
 
-    def __init__(self, manner: Manner, groups: Sequence[str], progress: Progress) -> None:
-        self.manner, self.groups, self.progress = manner, groups, progress
+    def __init__(self, manner: Manner) -> None:
+        self.manner = manner
+        self.progress = Progress(output.stderr(), quiet=manner.quiet)
         self.exit_code: int | None = None
         self.has_code = True
         self.shown: str | None = None
@@ -155,11 +154,9 @@ class _Visit:
                 while run.root and (root := await runner.get(run.root)).status in ("queued", "running", "sleeping"):
                     run = root
                     self.progress = Progress(self.progress.screen, quiet=self.manner.quiet)
-                    for event in await runner.events(run.id):
-                        self.progress.add(event, silently=True)
-                return await self._see_through(runner, run)
-            for event in await runner.events(run.id, after=self.progress.seen):
-                self.progress.add(event)
+                    await self.catch_up(runner, run.id, silently=True)
+                return await self._follow_and_prompt(runner, run)
+            await self.catch_up(runner, run.id)
             self.exit_code = Exit.OK
             return run
         except asyncio.CancelledError:
@@ -170,7 +167,11 @@ class _Visit:
             resume = self.manner.command(f"resume {beginning.result().id}")
             raise StorageError(f"{error} Then: {resume}") from error
 
-    async def _see_through(self, runner: "AsyncRunner", run: Run) -> Run:
+    async def catch_up(self, runner: "AsyncRunner", run_id: str, *, silently: bool = False) -> None:
+        for event in await runner.events(run_id, after=self.progress.seen):
+            self.progress.add(event, silently=silently)
+
+    async def _follow_and_prompt(self, runner: "AsyncRunner", run: Run) -> Run:
         screen, left = self.progress.screen, set()
         while True:
             run = await follow(runner, run, self.progress)
@@ -178,7 +179,7 @@ class _Visit:
                 continue  # Someone decided just as it stopped.
             asks = not (self.manner.no_input or self.manner.as_json) and prompt.is_interactive(screen)
             for request in run.pending if asks and run.status == "waiting" else ():
-                by, groups = self.manner.by, self.groups
+                by, groups = self.manner.by, self.manner.groups or ()
                 if request.id not in left and request.may_decide(by or "", groups):
                     self.shown = request.id
                     if await prompt.decide(runner, request, by, screen, groups=groups):
@@ -207,8 +208,7 @@ class _Visit:
                 )
             drive.stop("paused" if is_ctrl_c else "queued", 0)
             await asyncio.wait([drive.task])
-        for event in await runner.events(run.id, after=self.progress.seen):
-            self.progress.add(event)
+        await self.catch_up(runner, run.id)
         return await runner.get(run.id)
 
     def _stop_on_termination(self) -> None:

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from waypost.cli.common import Setup
 from waypost.errors import Incompatible, NotFound, WaypostError, describe
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from waypost.cli.apps import Code
 
 State = Literal["ok", "warn", "fail"]
+Result = tuple[State, str]
 
 ANSWER_SECONDS = 5.0
 STALLED_SECONDS = 60.0
@@ -37,11 +38,6 @@ OLDEST_REDIS = 7
 @dataclass(frozen=True)
 class Finding:
     part: str
-    state: State
-    says: str
-
-
-class _Said(NamedTuple):
     state: State
     says: str
 
@@ -117,28 +113,28 @@ class _Doctor:
         parts = (part for each in (self._code.workflows if self._code else ()) for part in each.parts())
         return list({id(part): part for part in parts if hasattr(part, "spec")}.values())
 
-    async def check_code(self) -> AsyncIterator[_Said]:
+    async def check_code(self) -> AsyncIterator[Result]:
         try:
             is_named = Setup(self._app).named_app
         except WaypostError:
             return  # The next check says why.
         if not is_named:
-            yield _Said("warn", "Not checked. Give --app, or set WAYPOST_APP, to check your code and its keys.")
+            yield "warn", "Not checked. Give --app, or set WAYPOST_APP, to check your code and its keys."
             return
         # In a thread, since the code may call asyncio.run.
         self._code = await asyncio.to_thread(Setup(self._app).code)
-        yield _Said("ok", f"It has {', '.join(each.name for each in self._code.workflows)}.")
+        yield "ok", f"It has {', '.join(each.name for each in self._code.workflows)}."
 
-    async def check_settings(self) -> AsyncIterator[_Said]:
+    async def check_settings(self) -> AsyncIterator[Result]:
         self.given = load_settings(db=self._address, app=self._app)
-        yield _Said("ok", "They are valid.")
+        yield "ok", "They are valid."
         known = [f"WAYPOST_{name.upper()}" for name in (*Settings.model_fields, "config")]
         for name in sorted(os.environ):
             if name.startswith("WAYPOST_") and name.upper().partition("__")[0] not in known:
                 nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-                yield _Said("warn", f"{name} is no setting, and is ignored. The nearest is {nearest}.")
+                yield "warn", f"{name} is no setting, and is ignored. The nearest is {nearest}."
 
-    async def check_tools(self) -> AsyncIterator[_Said]:
+    async def check_tools(self) -> AsyncIterator[Result]:
         """Check that each name in `[tools.NAME]` or in `Workflow(tools=)` is that of a tool."""
         parts = [part for each in (self._code.workflows if self._code else ()) for part in each.parts()]
         given = {f"The tools= of {part.name}": getattr(part, "tool_options", {}) for part in parts}
@@ -154,13 +150,13 @@ class _Doctor:
         has_sources = any(agent.spec.sources for agent in self._agents)
         for problem in problems:
             if has_sources:
-                yield _Said("warn", f"{problem} It may be one that an MCP server gives.")
+                yield "warn", f"{problem} It may be one that an MCP server gives."
             else:
-                yield _Said("fail", problem)
+                yield "fail", problem
         if not problems:
-            yield _Said("ok", "Each name that is given options is that of a tool.")
+            yield "ok", "Each name that is given options is that of a tool."
 
-    async def check_models(self) -> AsyncIterator[_Said]:
+    async def check_models(self) -> AsyncIterator[Result]:
         if not self._agents:
             return
         from waypost.models.controls import LocalControls
@@ -172,14 +168,14 @@ class _Doctor:
             try:
                 gateway.check(agent.spec.models, needs_price=has_budget or agent.limits.cost is not None)
             except WaypostError as error:
-                yield _Said("fail", f"{agent.name}: {error}")
+                yield "fail", f"{agent.name}: {error}"
             else:
-                yield _Said("ok", f"{agent.name}: its models are set up. None was called.")
+                yield "ok", f"{agent.name}: its models are set up. None was called."
 
-    async def check_database(self) -> AsyncIterator[_Said]:
+    async def check_database(self) -> AsyncIterator[Result]:
         address = self._settings.db
         if not self._is_postgres and _has_wal_fault(sqlite3.sqlite_version_info):
-            yield _Said(
+            yield (
                 "warn",
                 f"SQLite {sqlite3.sqlite_version} has the rare WAL-reset fault, which can damage a file that several "
                 "processes write at once. Unless your vendor has patched it, use a Python with SQLite 3.51.3 or "
@@ -188,38 +184,38 @@ class _Doctor:
         if not self._is_postgres and not (path := database_file(address)).exists():
             above = next(folder for folder in path.parents if folder.exists())
             if above.is_dir() and os.access(above, os.W_OK):
-                yield _Said("ok", f"{path} will be made by the first run.")
+                yield "ok", f"{path} will be made by the first run."
             else:
-                yield _Said("fail", f"{path} cannot be made in {above}. Set WAYPOST_DB to another file.")
+                yield "fail", f"{path} cannot be made in {above}. Set WAYPOST_DB to another file."
             return
         try:
             # The doctor is run before a deploy, while the earlier release still uses the database.
             db = await asyncio.to_thread(open_database, address, may_upgrade=False)
         except Outdated as error:
-            yield _Said("warn", f"{error} Its runs were not checked.")
+            yield "warn", f"{error} Its runs were not checked."
             return
         self._closing.callback(db.close)
         await db.write(lambda tx: tx.run("DELETE FROM spending WHERE 1 = 0"))
         self._db = db
         if not self._is_postgres:
-            yield _Said("ok", f"{db.name} is writable, on SQLite {sqlite3.sqlite_version}.")
+            yield "ok", f"{db.name} is writable, on SQLite {sqlite3.sqlite_version}."
             return
         rows = await db.read(lambda tx: tx.all("SELECT name, setting FROM pg_settings"))
         server = {row["name"]: row["setting"] for row in rows}
-        yield _Said("ok", f"{db.name} is writable, on PostgreSQL {server['server_version'].split()[0]}.")
+        yield "ok", f"{db.name} is writable, on PostgreSQL {server['server_version'].split()[0]}."
         for name in ("fsync", "synchronous_commit"):
             if server[name] == "off":
-                yield _Said("warn", f"{name} is off, so a crash can lose a write's record and repeat it. Turn it on.")
+                yield "warn", f"{name} is off, so a crash can lose a write's record and repeat it. Turn it on."
         sql = "SELECT COUNT(*) AS n FROM pg_stat_activity WHERE datname IS NOT NULL"
         free = int(server["max_connections"]) - (await db.read(lambda tx: tx.all(sql)))[0]["n"]
         if free < (needed := self._settings.worker.connections + 1):
-            yield _Said(
+            yield (
                 "warn",
                 f"The server has {free} free connections, and a process uses up to {needed}. "
                 "Raise max_connections, or lower worker.connections.",
             )
 
-    async def check_runs(self) -> AsyncIterator[_Said]:
+    async def check_runs(self) -> AsyncIterator[Result]:
         def stalled(tx: Tx) -> list[Any]:
             return tx.all(
                 "SELECT workflow, COUNT(*) AS n FROM runs "
@@ -229,20 +225,21 @@ class _Doctor:
             )
 
         for row in await self._db.read(stalled) if self._db else ():
-            yield _Said(
+            yield (
                 "warn",
                 f"Runs of {row['workflow']} with no owner for over a minute: {row['n']:,}. "
                 "Start `waypost worker` with that code, or more workers.",
             )
         if self._db and self._code:
             for app, reasons in sorted((await _misfits(self._db, self._code)).items()):
-                yield _Said(
-                    "warn", f"Unfinished runs of {app} that this code cannot go on with: {len(reasons):,}. {reasons[0]}"
+                yield (
+                    "warn",
+                    f"Unfinished runs of {app} that this code cannot go on with: {len(reasons):,}. {reasons[0]}",
                 )
 
-    async def check_redis(self) -> AsyncIterator[_Said]:
+    async def check_redis(self) -> AsyncIterator[Result]:
         if not self._settings.redis:
-            yield _Said("ok", "Not set: each process keeps its own limits and cache, and workers poll.")
+            yield "ok", "Not set: each process keeps its own limits and cache, and workers poll."
             return
         from waypost.runs.wiring import open_link
 
@@ -257,46 +254,46 @@ class _Doctor:
             if not info.get("cluster_enabled"):
                 await link.call(lambda: link.client.eval(write, 1, f"{link.prefix}:probe"))
         except RedisDown as error:
-            yield _Said("fail", f"{error} Check that it is up, and the address and password in WAYPOST_REDIS.")
+            yield "fail", f"{error} Check that it is up, and the address and password in WAYPOST_REDIS."
             return
         version = str(info["redis_version"])
         if info.get("cluster_enabled") or int(version.partition(".")[0]) < OLDEST_REDIS:
             kind = "a cluster" if info.get("cluster_enabled") else f"Redis {version}"
-            yield _Said("fail", f"{link.name} is {kind}. Use a single Redis, version {OLDEST_REDIS} or later.")
+            yield "fail", f"{link.name} is {kind}. Use a single Redis, version {OLDEST_REDIS} or later."
             return
-        yield _Said("ok", f"{link.name} is writable, on Redis {version}.")
+        yield "ok", f"{link.name} is writable, on Redis {version}."
         if not self._is_postgres:
-            yield _Said("warn", "The database is a file, so only this host can take part. Use PostgreSQL.")
+            yield "warn", "The database is a file, so only this host can take part. Use PostgreSQL."
         queue = RedisQueue(link)
         self._closing.push_async_callback(queue.close)
         for each in self._code.workflows if self._code else ():
             if count := await queue.workers(each.name):
-                yield _Said("ok", f"Workers for {each.name}: {count}.")
+                yield "ok", f"Workers for {each.name}: {count}."
             else:
-                yield _Said("warn", f"No worker has {each.name}. Start `waypost worker` or `waypost serve`.")
+                yield "warn", f"No worker has {each.name}. Start `waypost worker` or `waypost serve`."
 
-    async def check_memory(self) -> AsyncIterator[_Said]:
+    async def check_memory(self) -> AsyncIterator[Result]:
         settings = self._settings.memory
         if settings.chroma_url:
             yield await self._ask_chroma()
         if self._code is None or not any(agent.spec.memory for agent in self._agents):
             return
         if settings.embedder == "none" and self._code.embeddings is None:
-            yield _Said("ok", "It searches by keywords alone.")
+            yield "ok", "It searches by keywords alone."
             return
         if self._is_postgres and not settings.chroma_url:
-            yield _Said("warn", "Each host builds its own index. Set WAYPOST_MEMORY__CHROMA_URL to share one.")
+            yield "warn", "Each host builds its own index. Set WAYPOST_MEMORY__CHROMA_URL to share one."
         from waypost.memory.embedder import Embedder
 
         try:
             vector = await asyncio.to_thread(Embedder(settings, self._code.embeddings).query, "hello")
         except Exception as error:
             cause = mask_secrets(describe(error))
-            yield _Said("fail", f"The embedder does not work ({cause}). Check the setting memory.embedder.")
+            yield "fail", f"The embedder does not work ({cause}). Check the setting memory.embedder."
         else:
-            yield _Said("ok", f"The embedder gives vectors of {len(vector)} numbers.")
+            yield "ok", f"The embedder gives vectors of {len(vector)} numbers."
 
-    async def _ask_chroma(self) -> _Said:
+    async def _ask_chroma(self) -> Result:
         import httpx
 
         url, token = httpx.URL(self._settings.memory.chroma_url or ""), self._settings.memory.chroma_token
@@ -306,24 +303,24 @@ class _Doctor:
             async with httpx.AsyncClient(base_url=url, headers=headers, timeout=ANSWER_SECONDS) as client:
                 status = (await client.get("/api/v2/auth/identity")).status_code
         except httpx.HTTPError as error:
-            return _Said("fail", f"{name} does not answer ({describe(error)}). Check memory.chroma_url.")
+            return "fail", f"{name} does not answer ({describe(error)}). Check memory.chroma_url."
         if status != httpx.codes.OK:
-            return _Said("fail", f"{name} answers {status}. Check memory.chroma_url and memory.chroma_token.")
-        return _Said("ok", f"{name} answers.")
+            return "fail", f"{name} answers {status}. Check memory.chroma_url and memory.chroma_token."
+        return "ok", f"{name} answers."
 
-    async def check_mcp(self) -> AsyncIterator[_Said]:
+    async def check_mcp(self) -> AsyncIterator[Result]:
         if self._settings.mcp and not find_spec("mcp"):
-            yield _Said("fail", "MCP servers are set, which needs a client. Run: pip install 'waypost[mcp]'")
+            yield "fail", "MCP servers are set, which needs a client. Run: pip install 'waypost[mcp]'"
         for name, server in self._settings.mcp.items():
             program = server.command[0] if server.command else ""
             if program and "$" not in program and not server.cwd and not shutil.which(program):
-                yield _Said("fail", f"{name}: there is no program {program}. Install it, or correct `command`.")
+                yield "fail", f"{name}: there is no program {program}. Install it, or correct `command`."
 
-    async def check_tracing(self) -> AsyncIterator[_Said]:
+    async def check_tracing(self) -> AsyncIterator[Result]:
         if is_tracing_on() and not (langsmith_variable("API_KEY") or langsmith_variable("ENDPOINT")):
-            yield _Said("fail", "LangSmith tracing is on, and has no key. Set LANGSMITH_API_KEY.")
+            yield "fail", "LangSmith tracing is on, and has no key. Set LANGSMITH_API_KEY."
         if self._settings.telemetry.otel:
             try:
                 import waypost.telemetry.otel  # noqa: F401
             except ImportError:
-                yield _Said("fail", "telemetry.otel needs its exporter. Run: pip install 'waypost[otel]'")
+                yield "fail", "telemetry.otel needs its exporter. Run: pip install 'waypost[otel]'"

@@ -2,8 +2,10 @@
 
 import getpass
 import inspect
+import os
 import shlex
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from waypost.cli.lazy import apps, output
 from waypost.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -75,10 +78,6 @@ By = Annotated[
     str | None,
     typer.Option("--by", metavar="NAME", callback=_or_os_user, help="Who acts. Default: your login name."),
 ]
-Groups = Annotated[
-    list[str] | None,
-    typer.Option("--group", metavar="NAME", help="A group in whose name you decide. May be repeated."),
-]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, as `waypost runs` lists it.")]
 NoInput = Annotated[bool, typer.Option("--no-input", help="Never prompt: stop when a person is needed.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
@@ -93,14 +92,10 @@ class Setup:
 
     @property
     def named_app(self) -> str | None:
-        from waypost.cli import apps
-
         return apps.named(self.app)
 
     def code(self) -> "Code":
         """Import the user's code."""
-        from waypost.cli import apps
-
         if not (named := self.named_app):
             raise InvalidInput(
                 "This command needs your code. Give --app FILE.py or --app MODULE, "
@@ -138,10 +133,8 @@ class Setup:
 
     def listing(self, read: "Callable[[AsyncRunner], Awaitable[list[T]]]") -> list[T]:
         """A list from the database. Where there is none yet, the list is empty and no database is made."""
-        from waypost.cli.output import note
-
         if _is_absent(address := self.settings().db):
-            note(f"There is no database at {address} yet.")
+            output.note(f"There is no database at {address} yet.")
             return []
         return self.on_database(read)
 
@@ -156,6 +149,10 @@ class Manner(Setup):
     """The options of a command that follows a run until it stops, such as `run` or `approve`."""
 
     by: By = None
+    groups: Annotated[
+        list[str] | None,
+        typer.Option("--group", metavar="NAME", help="A group in whose name you decide. May be repeated."),
+    ] = None
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Store this, and leave the run to others.")] = False
     no_input: NoInput = False
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False
@@ -232,9 +229,6 @@ def until_stopped(runner: "AsyncRunner", serve: "Callable[[AsyncRunner], Awaitab
 
     Its run has been handed over by then, but asyncio would wait for its thread without end.
     """
-    import os
-    import threading
-
     deadline = threading.Timer(LINGER_SECONDS, os._exit, [0])
 
     async def work(runner: "AsyncRunner") -> None:

@@ -1,11 +1,12 @@
 """The inbox, and the commands that decide its requests."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost.cli.common import Groups, Json, Manner, Setup
+from waypost.cli.common import Json, Manner, Setup
+from waypost.cli.lazy import attending, output, prompt, values
 from waypost.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -27,9 +28,6 @@ def inbox(
     as_json: Json = False,
 ) -> None:
     """List the requests that wait for a person."""
-    from waypost.cli import output, prompt
-    from waypost.cli.attending import suggest
-
     is_for_one = by is not None or bool(groups)
     found = setup.listing(lambda runner: runner.pending(user, limit=None if is_for_one else limit))
     if is_for_one:
@@ -41,7 +39,7 @@ def inbox(
     screen = output.stdout()
     for request in found:
         prompt.describe(screen, request, with_run=True)
-        suggest(screen, request, setup)
+        attending.suggest(screen, request, setup)
     return screen.say()
 
 
@@ -53,14 +51,11 @@ def approve(
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="Change one argument. May be repeated."),
     ] = None,
-    groups: Groups = None,
 ) -> None:
     """Approve a call, a plan or an answer, or let a stuck run go on. With several seats, this is one vote."""
-    from waypost.cli import values
-
     given = values.json_object(args, "--args")
 
-    def decide(runner: "AsyncRunner", request: "Request") -> "Awaitable[Run]":
+    def edits(request: "Request") -> dict[str, Any]:
         edited = given
         for change in changes or ():
             name, sign, value = change.partition("=")
@@ -68,44 +63,27 @@ def approve(
                 raise InvalidInput(f"--set {change} has no value. Write it like --set amount=10.")
             proposed = request.args if isinstance(request.args, dict) else {}
             edited = values.with_argument(request, proposed if edited is None else edited, name, value)
-        return runner.approve(request.id, by=manner.by, groups=groups or (), args=edited, wait=False)
+        return {"args": edited}
 
-    _decide(request_id, decide, manner, groups)
+    _decide(manner, request_id, "approve", edits)
 
 
 def reject(
     manner: Manner,
     request_id: RequestId,
     reason: Annotated[str | None, typer.Option(help="Why. The model is told.")] = None,
-    groups: Groups = None,
 ) -> None:
     """Reject a call, decline a question, or end a stuck run."""
-    _decide(
-        request_id,
-        lambda runner, request: runner.reject(request.id, by=manner.by, groups=groups or (), reason=reason, wait=False),
-        manner,
-        groups,
-        checks_code=False,
-    )
+    _decide(manner, request_id, "reject", lambda _: {"reason": reason})
 
 
 def answer(
     manner: Manner,
     request_id: RequestId,
     value: Annotated[str, typer.Argument(help="Text. For a workflow's interrupt(), JSON is read as JSON.")],
-    groups: Groups = None,
 ) -> None:
     """Answer a question, or guide a stuck run."""
-    from waypost.cli.values import answer_for
-
-    _decide(
-        request_id,
-        lambda runner, request: runner.answer(
-            request.id, answer_for(request, value), by=manner.by, groups=groups or (), wait=False
-        ),
-        manner,
-        groups,
-    )
+    _decide(manner, request_id, "answer", lambda request: {"value": values.answer_for(request, value)})
 
 
 def resolve(
@@ -116,37 +94,23 @@ def resolve(
         typer.Argument(help="It happened; make it again; or tell the model that it may have happened."),
     ],
     result: Annotated[str | None, typer.Option(help="What it returned, if it happened: JSON or text.")] = None,
-    groups: Groups = None,
 ) -> None:
     """Settle a write whose outcome is unknown."""
-    from waypost.cli.values import json_or_text
-
-    value = None if result is None else json_or_text(result)
-    _decide(
-        request_id,
-        lambda runner, request: runner.resolve(
-            request.id, outcome, result=value, by=manner.by, groups=groups or (), wait=False
-        ),
-        manner,
-        groups,
-    )
+    value = None if result is None else values.json_or_text(result)
+    _decide(manner, request_id, "resolve", lambda _: {"outcome": outcome, "result": value})
 
 
-def _decide(
-    request_id: str,
-    decide: "Callable[[AsyncRunner, Request], Awaitable[Run]]",
-    manner: Manner,
-    groups: list[str] | None,
-    checks_code: bool = True,
-) -> None:
-    """Store the decision, with or without the code. With it, the run goes on here."""
-    from waypost.cli.attending import attend
+def _decide(manner: Manner, request_id: str, verb: str, arguments: "Callable[[Request], dict[str, Any]]") -> None:
+    """Store a decision by the runner's method `verb`. If the user's code is named, the run then goes on here."""
 
     async def known(runner: "AsyncRunner") -> str:
         return (await runner.request(request_id)).run_id
 
     async def begin(runner: "AsyncRunner") -> "Run":
-        return await decide(runner, await runner.request(request_id))
+        given = arguments(await runner.request(request_id))
+        decide: Callable[..., Awaitable[Run]] = getattr(runner, verb)
+        return await decide(request_id, by=manner.by, groups=manner.groups or (), wait=False, **given)
 
-    need_code = bool(manner.named_app) and (checks_code or not manner.no_wait)
-    attend(manner.runner(need_code=need_code, create=False), begin, manner, known=known, groups=groups or ())
+    # The code also checks that a decision fits, which a rejection always does.
+    need_code = bool(manner.named_app) and not (verb == "reject" and manner.no_wait)
+    attending.attend(manner.runner(need_code=need_code, create=False), begin, manner, known=known)

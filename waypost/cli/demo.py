@@ -1,6 +1,8 @@
 """`waypost demo`."""
 
+import signal
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,7 +26,6 @@ def demo(
 ) -> None:
     """Watch a refund survive a crash, and get paid once."""
     import asyncio
-    from pathlib import Path
     from tempfile import TemporaryDirectory
 
     from waypost.cli.story import Story
@@ -45,7 +46,6 @@ def demo(
 async def _unless_terminated(story: "Story") -> int:
     """Being terminated, like Ctrl-C, must still remove the folder and end the child."""
     import asyncio
-    import signal
 
     telling = asyncio.create_task(story.tell())
     terminated = asyncio.Event()

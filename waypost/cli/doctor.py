@@ -3,6 +3,7 @@
 import typer
 
 from waypost.cli.common import Json, Setup
+from waypost.cli.lazy import output, text
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 
@@ -10,9 +11,7 @@ _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
 def doctor(setup: Setup, as_json: Json = False) -> None:
     """Check the settings, your code and each service. It calls no model. The status is 1 if a check fails."""
     import asyncio
-    from dataclasses import asdict
 
-    from waypost.cli import output, text
     from waypost.cli.checks import Finding, examine
 
     async def report() -> list[Finding]:
@@ -25,5 +24,5 @@ def doctor(setup: Setup, as_json: Json = False) -> None:
 
     found = asyncio.run(report())
     if as_json:
-        output.write_json([asdict(each) for each in found])
+        output.write_json(found)
     raise typer.Exit(any(each.state == "fail" for each in found))

@@ -1,6 +1,7 @@
 """`waypost eval` and `waypost case`."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from waypost.cli.common import Json, RunId, Setup, set_up_logging
+from waypost.cli.lazy import output, text
 from waypost.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -49,10 +51,8 @@ def evaluate(
     Your own database is not touched, so --db has no effect.
     """
     import asyncio
-    import sys
 
     from waypost import evals
-    from waypost.cli.output import note
     from waypost.evals.comparison import check_tolerance
     from waypost.evals.experiments import check_key
     from waypost.settings import load_settings
@@ -90,7 +90,7 @@ def evaluate(
         report = asyncio.run(work)
     status = conclude(report, earlier, save, baseline, tolerance=tolerance, as_json=as_json)
     if langsmith:
-        note(f"In LangSmith: {evals.upload(report, chosen, langsmith)}")
+        output.note(f"In LangSmith: {evals.upload(report, chosen, langsmith)}")
     raise typer.Exit(status)
 
 
@@ -105,16 +105,15 @@ def case(
     answer: Annotated[Literal["none", "exact", "judge"], typer.Option(help="How the case checks the answer.")] = "none",
 ) -> None:
     """Turn a run into a case for `waypost eval`, with its decisions and its tools' results."""
-    from waypost.cli.output import note, write
     from waypost.evals import append_case, case_from_run
     from waypost.evals.files import as_yaml
 
     made = setup.on_database(lambda runner: case_from_run(runner, run_id, name=name, answer=answer))
     if to is None:
-        write(as_yaml(made), end="")
+        output.write(as_yaml(made), end="")
         return
     append_case(to, made)
-    note(f"Added {made.name!r} to {to}. It holds the run's data as stored: read it before you commit it.")
+    output.note(f"Added {made.name!r} to {to}. It holds the run's data as stored: read it before you commit it.")
 
 
 @contextmanager
@@ -122,10 +121,7 @@ def progress(total: int) -> "Iterator[Callable[[Trial], None]]":
     """A bar on a terminal, and elsewhere a line for each trial. Both go to standard error."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    from waypost.cli import text
-    from waypost.cli.output import note, stderr
-
-    screen, ended = stderr(), []
+    screen, ended = output.stderr(), []
     columns = (BarColumn(), MofNCompleteColumn(), "{task.description}", TimeElapsedColumn())
     bar = Progress(*columns, console=screen, transient=True, redirect_stdout=False)
     task = bar.add_task("", total=total)
@@ -134,7 +130,7 @@ def progress(total: int) -> "Iterator[Callable[[Trial], None]]":
         ended.append(trial.passed)
         bar.update(task, advance=1, description=f"{ended.count(False)} failed")
         if not screen.is_terminal:
-            note(f"[{len(ended)}/{total}] {'pass' if trial.passed else 'FAIL'} {text.line(trial.case)}")
+            output.note(f"[{len(ended)}/{total}] {'pass' if trial.passed else 'FAIL'} {text.line(trial.case)}")
 
     with bar if screen.is_terminal else nullcontext():
         yield on_trial
@@ -150,8 +146,6 @@ def conclude(
     as_json: bool = False,
 ) -> int:
     """Show and save a report, and return the exit code."""
-    from waypost.cli import text
-    from waypost.cli.output import note, write, write_json
     from waypost.plain import plain
 
     is_baseline = bool(save and baseline_path and save.resolve() == baseline_path.resolve())
@@ -163,11 +157,11 @@ def conclude(
     is_ok = (comparison or report).ok
     if as_json:
         compared = comparison and plain(comparison) | {"regressions": comparison.regressions}
-        write_json(report.model_dump(mode="json") | {"comparison": compared, "ok": is_ok})
+        output.write_json(report.model_dump(mode="json") | {"comparison": compared, "ok": is_ok})
     else:
-        write(text.prose(f"{report}\n\n{comparison}" if comparison else str(report)))
+        output.write(text.prose(f"{report}\n\n{comparison}" if comparison else str(report)))
     if save and is_baseline and not is_ok:
-        note(f"{save} is left as it was, or the regression would pass next time.")
+        output.note(f"{save} is left as it was, or the regression would pass next time.")
     elif save:
         report.save(save)
     return 0 if is_ok else 1

@@ -17,23 +17,15 @@ if TYPE_CHECKING:
 
 
 def write_runs(runs: Sequence[Run], as_json: bool, if_none: str) -> None:
+    def row(run: Run) -> tuple[str, ...]:
+        user = text.line(run.user or "-", 24)
+        return run.id, run.status, run.workflow, user, text.when(run.created_at), _notes(run) + run.title
+
     if as_json:
         output.write_json([output.run_data(run) for run in runs])
-    elif runs:
-        rows = [
-            (
-                run.id,
-                run.status,
-                run.workflow,
-                text.line(run.user or "-", 24),
-                text.when(run.created_at),
-                _notes(run) + run.title,
-            )
-            for run in runs
-        ]
-        output.stdout().table(("RUN", "STATUS", "WORKFLOW", "USER", "STARTED", "INPUT"), rows)
     else:
-        output.note(if_none)
+        head = ("RUN", "STATUS", "WORKFLOW", "USER", "STARTED", "INPUT")
+        output.write_table(head, map(row, runs), if_none, clip=True)
 
 
 def summary(screen: Screen, run: Run, trace: str | None) -> None:

@@ -1,10 +1,13 @@
 """Commands that look at runs and code: runs, show, audit, replay and graph."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from waypost.cli.common import Exit, Json, RunId, Setup, choose, with_runner
+from waypost.cli.lazy import attending, listing, output, prompt, text
 from waypost.cli.running import AllowNodes
 from waypost.errors import InvalidInput, NotFound
 
@@ -28,14 +31,11 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List runs, newest first."""
-    from waypost.cli import output
-    from waypost.cli.listing import write_runs
-
     most = limit + 1 if limit else None
     found = setup.listing(
         lambda r: r.runs(status, user, thread, workflow=workflow, root=root, limit=most, before=before)
     )
-    write_runs(found[: limit or None], as_json, "There are no such runs.")
+    listing.write_runs(found[: limit or None], as_json, "There are no such runs.")
     if len(found) == most:
         output.note(f"There are older runs. Add --before {found[-2].id}, or --limit 0 for all.")
 
@@ -49,15 +49,13 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a run's timeline, its team's tree, and its requests."""
-    from waypost.cli import listing, output, prompt
-    from waypost.cli.attending import suggest, write_result
     from waypost.drawing.timeline import Reading
 
     async def work(runner: "AsyncRunner") -> None:
         run, screen = await runner.get(run_id), output.stdout()
         if result:
             run.result()
-            return output.write_json(run.output) if as_json else write_result(run)
+            return output.write_json(run.output) if as_json else attending.write_result(run)
         events = await runner.events(run.id)
         if call is not None:
             keys = [entry.ref for entry in Reading(events).entries if entry.kind == "model" and entry.ref]
@@ -77,7 +75,7 @@ def show(
         listing.timeline(screen, events, full)
         for request in run.pending:
             prompt.describe(screen, request)
-            suggest(screen, request, setup)
+            attending.suggest(screen, request, setup)
         return None
 
     setup.on_database(work)
@@ -92,9 +90,6 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Export who asked, what was proposed, who decided, what ran."""
-    import sys
-
-    from waypost.cli import output, text
     from waypost.runs import audit as trail
 
     if as_json and form == "csv":
@@ -131,10 +126,6 @@ def replay(setup: Setup, run_id: RunId, allow_nodes: AllowNodes = False, as_json
 
     No model is called. The exit code is 1 if there is a difference.
     """
-    import sys
-    from contextlib import redirect_stdout
-
-    from waypost.cli import output, text
 
     async def work(runner: "AsyncRunner") -> "Replay":
         choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
@@ -153,6 +144,4 @@ def graph(
     setup: Setup, name: Annotated[str | None, typer.Argument(help="The workflow, if there are several.")] = None
 ) -> None:
     """Print a workflow's graph as Mermaid."""
-    from waypost.cli import output, text
-
     output.write(text.prose(choose(setup.code().workflows, name).mermaid().rstrip()))

@@ -87,6 +87,13 @@ def write_json(value: Any, indent: int | None = 2) -> None:
     write(encoded if is_utf8 else json.dumps(json.loads(encoded), indent=indent))
 
 
+def write_table(head: Sequence[str], rows: Iterable[Sequence[str]], if_none: str, *, clip: bool = False) -> None:
+    if rows := list(rows):
+        stdout().table(head, rows, clip=clip)
+    else:
+        note(if_none)
+
+
 def discard(file: Any) -> None:
     """Python flushes once more at its exit, which must not fail again."""
     null = os.open(os.devnull, os.O_WRONLY)

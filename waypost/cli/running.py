@@ -1,10 +1,13 @@
 """Commands that start and steer runs: run, resume, recover, pause, cancel and fork."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from waypost.cli.common import By, Exit, Json, Manner, RunId, Setup, choose, with_runner
+from waypost.cli.lazy import attending, listing, output, text, values
 from waypost.errors import Busy, InvalidInput
 
 if TYPE_CHECKING:
@@ -53,9 +56,6 @@ def run(
 
     Exit codes: 0 completed, 1 failed, 2 bad input, 3 waiting for a person, 4 paused or asleep, 130 Ctrl-C.
     """
-    from waypost.cli import values
-    from waypost.cli.attending import attend
-
     given, start = values.json_object(context, "--context"), values.moment(at, "--at")
     # --by defaults to the login name, but unless it was typed, a run with --user counts as that user's own request.
     is_named = getattr(ctx.get_parameter_source("by"), "name", "") == "COMMANDLINE"
@@ -82,12 +82,11 @@ def run(
             by=manner.by if is_named or user is None else None,
         )
 
-    attend(runner, begin, manner)
+    attending.attend(runner, begin, manner)
 
 
 def resume(manner: Manner, run_id: RunId) -> None:
     """Go on with a paused, failed or crashed run."""
-    from waypost.cli.attending import attend
 
     async def known(runner: "AsyncRunner") -> str:
         found = await runner.get(run_id)
@@ -103,34 +102,26 @@ def resume(manner: Manner, run_id: RunId) -> None:
             return await runner.resume(run_id, by=manner.by, wait=not manner.no_wait)
 
     runner = manner.runner(need_code=not manner.no_wait, create=False)
-    attend(runner, begin, manner, known=known)
+    attending.attend(runner, begin, manner, known=known)
 
 
 def recover(setup: Setup, as_json: Json = False) -> None:
     """Resume every run that has no live owner."""
-    import sys
-    from contextlib import redirect_stdout
-
-    from waypost.cli import output, text
-    from waypost.cli.attending import exit_code
-    from waypost.cli.listing import write_runs
 
     async def work(runner: "AsyncRunner") -> "tuple[list[Run], int]":
         return await runner.recover(), len(await runner.due())
 
     with redirect_stdout(sys.stderr):
         runs, stranded = with_runner(setup.runner(need_code=True), work)
-    write_runs(runs, as_json, "No run was recovered.")
+    listing.write_runs(runs, as_json, "No run was recovered.")
     if stranded:
         output.note(f"{text.count(stranded, 'run')} could not go on with this code. See the warnings above.")
-    codes = {exit_code(each) for each in runs} | ({Exit.UNFINISHED} if stranded else set())
+    codes = {attending.exit_code(each) for each in runs} | ({Exit.UNFINISHED} if stranded else set())
     raise typer.Exit(min(codes - {Exit.OK}, default=Exit.OK))
 
 
 def pause(setup: Setup, run_id: RunId, by: By = None, as_json: Json = False) -> None:
     """Stop a run before its next call."""
-    from waypost.cli import output
-
     found = setup.on_database(lambda r: r.pause(run_id, by=by))
     if as_json:
         return output.write_json(output.run_data(found))
@@ -140,8 +131,6 @@ def pause(setup: Setup, run_id: RunId, by: By = None, as_json: Json = False) -> 
 
 def cancel(setup: Setup, run_id: RunId, by: By = None, as_json: Json = False) -> None:
     """End a run for good. What it has done stays done."""
-    from waypost.cli import output
-
     found = setup.on_database(lambda r: r.cancel(run_id, by=by))
     if as_json:
         return output.write_json(output.run_data(found))
@@ -160,7 +149,6 @@ def fork(
     allow_nodes: AllowNodes = False,
 ) -> None:
     """Branch a run from a turn, without repeating its writes."""
-    from waypost.cli.attending import attend
 
     async def begin(runner: "AsyncRunner") -> "Run":
         definition = choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
@@ -170,7 +158,7 @@ def fork(
         )
 
     runner = manner.runner(need_code=True, create=False)
-    attend(runner, begin, manner)
+    attending.attend(runner, begin, manner)
 
 
 class _NoQueue:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from waypost.cli.common import Json, Setup, until_stopped, with_runner
+from waypost.cli.lazy import output, values
 
 Role = Literal["user", "approver", "auditor", "sender", "admin"]
 
@@ -48,7 +49,6 @@ def create_token(
     as_json: Json = False,
 ) -> None:
     """Make a token, and print its secret. Only a hash is stored."""
-    from waypost.cli import output, values
     from waypost.server import credentials
 
     given = values.json_object(context, "--context")
@@ -66,21 +66,19 @@ def create_token(
 
 def list_tokens(setup: Setup, as_json: Json = False) -> None:
     """List the stored tokens, without their secrets, and the sign-ins through an identity provider."""
-    from waypost.cli import output
     from waypost.storage import tokens
 
     found = setup.listing(lambda runner: runner.services.store.db.read(tokens.listed))
     if as_json:
         return output.write_json(found)
-    if not found:
-        return output.note("There are no tokens. `waypost token create NAME` makes one.")
     rows = []
     for token in found:
         expires = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "never"
         holder = token.name + (f" ({', '.join(token.groups)})" if token.groups else "")
         holder += f", signed in through {token.issuer}" if token.issuer else ""
         rows.append((token.id, token.role, expires, holder))
-    return output.stdout().table(("ID", "ROLE", "EXPIRES", "NAME"), rows, clip=False)
+    if_none = "There are no tokens. `waypost token create NAME` makes one."
+    return output.write_table(("ID", "ROLE", "EXPIRES", "NAME"), rows, if_none)
 
 
 def revoke_token(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from waypost.cli.common import By, Json, Setup, choose, with_runner
+from waypost.cli.lazy import output, text, values
 from waypost.cli.running import As, Context, Form, Roles, input_for
 from waypost.errors import InvalidInput
 
@@ -29,7 +30,6 @@ def send(
     by: By = None,
 ) -> None:
     """Store a signal for a run that waits for it, now or later."""
-    from waypost.cli import output, text, values
     from waypost.plain import from_json, searchable, text_or_boolean
     from waypost.runs.runner import MAX_SIGNAL_BYTES
     from waypost.storage import waits
@@ -78,8 +78,6 @@ def schedule(
     as_json: Json = False,
 ) -> None:
     """Start a run at each tick of a cron line. The same name replaces a schedule."""
-    from waypost.cli import output, text, values
-
     given, end = values.json_object(context, "--context"), values.moment(until, "--until")
 
     async def work(runner: "AsyncRunner") -> "Schedule":
@@ -113,34 +111,23 @@ def schedules(
     as_json: Json = False,
 ) -> None:
     """List the schedules."""
-    from waypost.cli import output, text
-
     found = setup.listing(lambda r: r.schedules(user))
     if as_json:
         return output.write_json([_data(each) for each in found])
-    if not found:
-        return output.note("There are no schedules.")
-    rows = [
-        (
-            text.line(each.name, 40),
-            each.workflow,
-            text.line(each.user or "-", 24),
-            each.cron,
-            each.timezone,
-            _next(each),
-            f"not started: {each.error}" if each.error else each.last_run or "-",
-        )
-        for each in found
-    ]
-    return output.stdout().table(("NAME", "WORKFLOW", "USER", "CRON", "ZONE", "NEXT", "LAST RUN"), rows, clip=False)
+    head = ("NAME", "WORKFLOW", "USER", "CRON", "ZONE", "NEXT", "LAST RUN")
+    return output.write_table(head, map(_row, found), "There are no schedules.")
 
 
 def unschedule(setup: Setup, name: Name) -> None:
     """Delete a schedule. The runs that it has started go on."""
-    from waypost.cli import output, text
-
     setup.on_database(lambda r: r.unschedule(name))
     output.write(f"Schedule {text.word(name)} is deleted.")
+
+
+def _row(schedule: "Schedule") -> tuple[str, ...]:
+    name, user = text.line(schedule.name, 40), text.line(schedule.user or "-", 24)
+    last_run = f"not started: {schedule.error}" if schedule.error else schedule.last_run or "-"
+    return name, schedule.workflow, user, schedule.cron, schedule.timezone, _next(schedule), last_run
 
 
 def _next(schedule: "Schedule") -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from waypost.cli.common import Manner, RunId, Yes, choose, confirm
+from waypost.cli.lazy import attending, output, text
 
 if TYPE_CHECKING:
     from waypost.cli.output import Screen
@@ -22,8 +23,6 @@ def undo(
     yes: Yes = False,
 ) -> None:
     """Reverse a run's writes, newest first. An unfinished run is cancelled."""
-    from waypost.cli import output
-    from waypost.cli.attending import attend
 
     async def look(runner: "AsyncRunner") -> "tuple[Run, list[Reversal]]":
         return await runner.get(run_id), await runner.undo_plan(run_id)
@@ -41,12 +40,10 @@ def undo(
         return await runner.undo(run_id, by=manner.by, wait=False)
 
     runner = manner.runner(need_code=not manner.no_wait, create=False)
-    attend(runner, begin, manner)
+    attending.attend(runner, begin, manner)
 
 
 def _describe(screen: "Screen", run: "Run", plan: "Sequence[Reversal]") -> None:
-    from waypost.cli import text
-
     rows = [
         (_ACTIONS[each.action], f"{text.call(each.call.tool, each.call.args)} {each.reason * (each.action == 'ask')}")
         for each in plan

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from waypost.cli.common import By, Json, RunId, Setup, Yes, choose, confirm
+from waypost.cli.lazy import output, scores, text, values
 from waypost.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ def feedback(
     by: By = None,
 ) -> None:
     """Rate a run."""
-    from waypost.cli import output
-
     setup.on_database(lambda runner: runner.feedback(run_id, score, comment=comment, by=by))
     output.write(f"Run {run_id} is rated {score:g}.")
 
@@ -39,17 +38,9 @@ def versions(
 
     `rollback` stops the canary, or without one makes the version before the live one live.
     """
-    from waypost.cli import output, scores, text
-
     match words or []:
         case ["rollback", *named] if len(named) < 2:
-            agent = choose(setup.code().workflows, next(iter(named), None))
-            if (file := getattr(agent, "versions", None)) is None:
-                raise InvalidInput(f"{agent.name} has no file of versions. Give it one with versions=PATH.")
-            done = file.roll_back()
-            return (
-                output.write_json({"workflow": agent.name, "done": done}) if as_json else output.write(text.line(done))
-            )
+            return _roll_back(setup, next(iter(named), None), as_json)
         case [_, _, *_]:
             raise InvalidInput("That is not understood. Use `versions [AGENT]` or `versions rollback AGENT`.")
     name = words[0] if words else None
@@ -58,34 +49,31 @@ def versions(
         each.name: file for each in parts if (file := getattr(each, "versions", None)) and name in (None, each.name)
     }
 
-    async def listing(runner: "AsyncRunner") -> list[scores.Score]:
+    async def read(runner: "AsyncRunner") -> list[scores.Score]:
         return await scores.with_pins(runner, await scores.by_version(runner, name), parts, name)
 
-    rows = scores.with_roles(setup.listing(listing), files)
+    rows = scores.with_roles(setup.listing(read), files)
     if as_json:
         return output.write_json(rows)
-    if not rows:
-        return output.note(f"There are no runs{f' of {name}' if name else ''} to compare.")
+    role = "ROLE" if any(row["role"] for row in rows) else ""
+    head = ("AGENT", "VERSION", "RUNS", "COMPLETED", "TURNS", "COST", "FEEDBACK", role)
+    return output.write_table(head, map(_cells, rows), f"There are no runs{f' of {name}' if name else ''} to compare.")
 
-    def cells(row: dict[str, Any]) -> list[str]:
-        forms = {"completion": "{:.0%}", "turns": "{:.1f}", "cost": "${:.4f}"}
-        means = ["-" if row[key] is None else form.format(row[key]) for key, form in forms.items()]
-        if not row["cost"]:
-            means[-1] = "-"  # No price is known, which is not the same as free.
-        rating = f"{row['feedback']:.2f} ({row['rated']})" if row["rated"] else "-"
-        return [row["workflow"], row["version"] or "-", str(row["runs"]), *means, rating, row["role"] or ""]
 
-    head = (
-        "AGENT",
-        "VERSION",
-        "RUNS",
-        "COMPLETED",
-        "TURNS",
-        "COST",
-        "FEEDBACK",
-        "ROLE" * any(row["role"] for row in rows),
-    )
-    return output.stdout().table(head, map(cells, rows))
+def _roll_back(setup: Setup, name: str | None, as_json: bool) -> None:
+    agent = choose(setup.code().workflows, name)
+    if (file := getattr(agent, "versions", None)) is None:
+        raise InvalidInput(f"{agent.name} has no file of versions. Give it one with versions=PATH.")
+    done = file.roll_back()
+    output.write_json({"workflow": agent.name, "done": done}) if as_json else output.write(text.line(done))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    forms = {"completion": "{:.0%}", "turns": "{:.1f}"}
+    means = ["-" if row[key] is None else form.format(row[key]) for key, form in forms.items()]
+    cost = f"${row['cost']:.4f}" if row["cost"] else "-"  # Zero means that no price is known, not that it is free.
+    rating = f"{row['feedback']:.2f} ({row['rated']})" if row["rated"] else "-"
+    return [row["workflow"], row["version"] or "-", str(row["runs"]), *means, cost, rating, row["role"] or ""]
 
 
 def prune(setup: Setup, older_than: Age, as_json: Json = False) -> None:
@@ -93,8 +81,6 @@ def prune(setup: Setup, older_than: Age, as_json: Json = False) -> None:
 
     A thread with a newer or unfinished run stays whole, and so does one with an unsettled write.
     """
-    from waypost.cli import output, text, values
-
     seconds = values.age(older_than)
     count = setup.on_database(lambda r: r.prune(seconds))
     output.write(text.literal({"deleted": count}) if as_json else f"Deleted {text.count(count, 'run')}.")
@@ -104,8 +90,6 @@ def erase_user(
     setup: Setup, user: Annotated[str, typer.Argument(help="The user's id.")], yes: Yes = False, as_json: Json = False
 ) -> None:
     """Cancel and erase all of a user's runs and memories."""
-    from waypost.cli import output, text
-
     confirm(f"Erase all runs and memories of {text.word(user)}, for good?", yes)
     count = setup.on_database(lambda r: r.erase_user(user))
     said = f"Erased {text.count(count, 'run')} and all memories of {text.word(user)}."
@@ -122,8 +106,6 @@ def restored(
 
     Its runs may have made writes that it no longer records, so each next write is verified or asked about.
     """
-    from waypost.cli import output
-
     count = setup.on_database(lambda runner: runner.restored(nothing_lost=nothing_lost))
     outcome = "are no longer in doubt" if nothing_lost else "will be verified, or asked about, before they are made"
     output.write(f"Unfinished runs: {count}. Their next writes {outcome}.")
@@ -131,7 +113,6 @@ def restored(
 
 def stand_in(setup: Setup, name: Annotated[str, typer.Argument(help="A user's id, or a thread's name.")]) -> None:
     """Print what logs and traces show in place of a personal name."""
-    from waypost.cli import output, text
     from waypost.telemetry.pseudonyms import pseudonym
 
     async def look_up(runner: "AsyncRunner") -> str:
