@@ -1,4 +1,4 @@
-"""One table of steps in place of calls, replies and worked-out values; waits, votes, signals and the items of maps.
+"""All that 0.2.0 adds. Above all, one table of steps takes the place of calls, replies and worked-out values.
 
 Keys stay as they were, and with them idempotency keys and the ids of requests.
 """
@@ -14,15 +14,15 @@ import orjson
 from alembic import op
 from sqlalchemy import Column, Double, Integer, PrimaryKeyConstraint, Text, text
 
-revision = "0008"
-down_revision = "0007"
+revision = "0004"
+down_revision = "0003"
 
 Step = dict[str, Any]
 
 _TEXT = "worker parent place digest clock strand input output output_ref note detail effect action signature owner"
 _FLAGS = "number seq is_current is_owed may_retry is_retired attempt tries has_ended"
 _OPEN = ("held", "ready", "started", "unknown")
-_SETTLED = "state <> 'open' AND about <> 'wait'"
+_ZERO: dict[str, Any] = {"nullable": False, "server_default": "0"}
 _OF_A_NODE = re.compile(r"(.*)#\d+", re.DOTALL)
 _INTERRUPT = re.compile(r"(interrupt:([0-9a-f]+):([0-9a-f]{12}))(?::(\d+))?")
 _SIDE_CALL = re.compile(r"(.*/|):(\1\d+:(?:check|summary\d+\+?)):failed", re.DOTALL)
@@ -32,32 +32,26 @@ def _columns(kind: Any, names: str, **options: Any) -> list[Column[Any]]:
     return [Column(name, kind, **options) for name in names.split()]
 
 
+def _add(table: str, kind: Any, names: str, **options: Any) -> None:
+    for column in _columns(kind, names, **options):
+        op.add_column(table, column)
+
+
 def _index(name: str, table: str, columns: str, where: str, unique: str = "") -> None:
     op.execute(f"CREATE {unique} INDEX {name} ON {table} ({columns}) WHERE {where}")
 
 
 def upgrade() -> None:
-    _change_tables()
-    connection = op.get_bind()
-    connection.execute(text("UPDATE runs SET format = 1"))
-    connection.execute(text("UPDATE requests SET wake_at = expires_at WHERE state = 'open'"))
-    nested = text("UPDATE checkpoints SET enclosing_id = '' WHERE ns LIKE :task OR ns LIKE :worker")
-    connection.execute(nested, {"task": "%:%", "worker": "%/%#%"})
-    names = f"run_id thread_id key kind name state started_at settled_seq seconds {_TEXT} {_FLAGS}".split()
-    insert = text(f"INSERT INTO steps ({', '.join(names)}) VALUES ({', '.join(f':{name}' for name in names)})")
-    for run in connection.execute(text("SELECT id, thread_id, created_at, fork, title FROM runs")).mappings().all():
-        blank = dict.fromkeys(names) | dict.fromkeys(_FLAGS.split(), 0) | {"is_current": 1}
-        blank |= {"run_id": run["id"], "thread_id": run["thread_id"], "started_at": run["created_at"]}
-        if steps := [blank | step for step in _steps_of(run)]:
-            connection.execute(insert, steps)
-        _keep_values_in_decisions(run["id"])
-        _fill_words(run)
+    _change_runs()
+    _change_requests()
+    _add_signals_and_schedules()
+    _change_other_tables()
+    _convert_rows()
     op.drop_table("calls")
     op.drop_table("replies")
 
 
-def _change_tables() -> None:
-    zero: dict[str, Any] = {"nullable": False, "server_default": "0"}
+def _change_runs() -> None:
     op.create_table(
         "steps",
         *_columns(Text, "run_id key thread_id kind name state", nullable=False),
@@ -73,25 +67,46 @@ def _change_tables() -> None:
     _index("steps_by_action", "steps", "thread_id, action", "action IS NOT NULL")
     _index("steps_open", "steps", "run_id, kind", "settled_seq IS NULL")
 
-    for column in (
-        *_columns(Text, "app root root_key undoes paused_by"),
-        *_columns(Integer, "is_held item", **zero),
-        Column("format", Integer, nullable=False, server_default="2"),
-        Column("items_cost", Double, **zero),
-        *_columns(Double, "starts_at cost_ceiling dates_from"),
-    ):
-        op.add_column("runs", column)
+    _add("runs", Text, "app root root_key undoes paused_by")
+    _add("runs", Integer, "is_held item", **_ZERO)
+    _add("runs", Integer, "format", nullable=False, server_default="2")
+    _add("runs", Double, "items_cost", **_ZERO)
+    _add("runs", Double, "starts_at cost_ceiling dates_from")
     _index("runs_by_root", "runs", "root, status, is_held, root_key, item", "root IS NOT NULL")
     _index("runs_due", "runs", "created_at", "status = 'queued' AND is_held = 0")
     _index("runs_that_undo", "runs", "undoes", "undoes IS NOT NULL")
+    # SQLite searches an index several times faster than the rows. PostgreSQL's cannot hold long text.
+    if op.get_bind().dialect.name == "sqlite":
+        words = "LOWER(id || ' ' || user_id || ' ' || title || ' ' || COALESCE(error, ''))"
+        _index("runs_by_words", "runs", f"created_at, id, {words}", "root IS NULL")
 
-    for column in (*_columns(Text, "approval votes amended_reason words"), Column("has_seats", Integer, **zero)):
-        op.add_column("requests", column)
-    op.add_column("requests", Column("wake_at", Double))
+    _add("checkpoint_writes", Text, "waits")
+    _add("checkpoints", Text, "enclosing_id")
+    _index("checkpoints_nested", "checkpoints", "run_id, enclosing_id", "enclosing_id IS NOT NULL")
+    op.create_index("checkpoints_by_step", "checkpoints", ["thread_id", "ns", "step"])
+
+
+def _change_requests() -> None:
+    _add("requests", Text, "approval votes amended_reason words")
+    _add("requests", Integer, "has_seats", **_ZERO)
+    _add("requests", Double, "wake_at")
     op.drop_index("requests_expiring")
     _index("requests_due", "requests", "wake_at", "wake_at IS NOT NULL")
     _index("requests_by_topic", "requests", "user_id, tool, created_at", "kind = 'signal' AND state = 'armed'")
     op.create_index("requests_by_state", "requests", ["run_id", "state"])
+
+    # These serve the inbox's filters and orders. On SQLite the first holds the words to search, as for runs.
+    is_open, is_settled = "state = 'open'", "state <> 'open' AND about <> 'wait'"
+    searched = ", run_id, seq, words" if op.get_bind().dialect.name == "sqlite" else ""
+    op.drop_index("requests_open")
+    for name, time, where in (("open", "created_at", is_open), ("settled", "decided_at", is_settled)):
+        _index(f"requests_{name}", "requests", time + searched, where)
+        _index(f"requests_{name}_by_workflow", "requests", f"workflow, {time}", where)
+        _index(f"requests_{name}_by_tool", "requests", f"tool, {time}", where)
+        _index(f"requests_{name}_without_seats", "requests", "has_seats, id", f"{where} AND has_seats = 0")
+    _index("requests_open_by_deadline", "requests", "(COALESCE(expires_at, 1e18)), created_at", is_open)
+    _index("requests_settled_by_user", "requests", "user_id, decided_at", is_settled)
+
     op.create_table(
         "seats",
         # `kind` is "group" for an open seat, "stand_in" for the group that it escalates to, or "voter".
@@ -101,17 +116,9 @@ def _change_tables() -> None:
         PrimaryKeyConstraint("request_id", "kind", "name"),
     )
     op.create_index("seats_by_name", "seats", ["name", "kind", "request_id"])
-    is_sqlite = op.get_bind().dialect.name == "sqlite"
-    for name, time, where in (("open", "created_at", "state = 'open'"), ("settled", "decided_at", _SETTLED)):
-        _index(f"requests_{name}_without_seats", "requests", "has_seats, id", f"{where} AND has_seats = 0")
-        # SQLite searches an index several times faster than the rows. PostgreSQL's cannot hold long text.
-        if is_sqlite:
-            op.drop_index(f"requests_{name}")
-            _index(f"requests_{name}", "requests", f"{time}, run_id, seq, words", where)
-    if is_sqlite:
-        words = "LOWER(id || ' ' || user_id || ' ' || title || ' ' || COALESCE(error, ''))"
-        _index("runs_by_words", "runs", f"created_at, id, {words}", "root IS NULL")
 
+
+def _add_signals_and_schedules() -> None:
     op.create_table(
         "signals",
         # A taken one keeps its `key`, so that a repeat is still known.
@@ -133,30 +140,63 @@ def _change_tables() -> None:
         *_columns(Text, "last_run error"),
     )
     op.create_index("schedules_due", "schedules", ["next_at"])
+
+
+def _change_other_tables() -> None:
     op.create_table("rewinds", Column("mark", Text, primary_key=True), Column("noticed_at", Double, nullable=False))
     op.execute("INSERT INTO rewinds VALUES ('', 0)")
 
-    op.add_column("checkpoint_writes", Column("waits", Text))
-    op.add_column("checkpoints", Column("enclosing_id", Text))
-    _index("checkpoints_nested", "checkpoints", "run_id, enclosing_id", "enclosing_id IS NOT NULL")
-    op.create_index("checkpoints_by_step", "checkpoints", ["thread_id", "ns", "step"])
-    op.add_column("threads", Column("expires_at", Double))
+    op.create_table(
+        "assistants",
+        # A row for each version. `user_id` is "" for one that everybody may use. `fields` is JSON.
+        *_columns(Text, "user_id id fields", nullable=False),
+        *_columns(Integer, "version is_current", nullable=False),
+        *_columns(Double, "created_at updated_at", nullable=False),
+        PrimaryKeyConstraint("user_id", "id", "version"),
+    )
+
+    _add("threads", Double, "updated_at deleted_at expires_at")
+    # JSON: for each caller, the pause that a resume of theirs may leave unnamed.
+    _add("threads", Text, "tickets")
+    # Of all users' threads with one name, at most one is known to graphs by that name.
+    _add("threads", Integer, "holds_name", **_ZERO)
+    _index("threads_by_name", "threads", "thread", "holds_name = 1", "UNIQUE")
     _index("threads_expiring", "threads", "expires_at", "expires_at IS NOT NULL")
-    op.add_column("memories", Column("ttl", Double))
+
+    _add("memories", Integer, "changed", **_ZERO)
+    _add("memories", Double, "ttl")
+    op.create_index("memories_by_change", "memories", ["user_id", "changed"])
     _index("memories_expiring", "memories", "user_id", "ttl IS NOT NULL")
-    op.add_column("spending", Column("runs", Integer, **zero))
+
+    _add("tokens", Text, "groups", nullable=False, server_default="[]")
+    _add("tokens", Text, "issuer")
+    _add("spending", Integer, "runs", **_ZERO)
+
+
+def _convert_rows() -> None:
+    connection = op.get_bind()
+    connection.execute(text("UPDATE runs SET format = 1"))
+    connection.execute(text("UPDATE requests SET wake_at = expires_at WHERE state = 'open'"))
+    nested = text("UPDATE checkpoints SET enclosing_id = '' WHERE ns LIKE :task OR ns LIKE :worker")
+    connection.execute(nested, {"task": "%:%", "worker": "%/%#%"})
+    names = f"run_id thread_id key kind name state started_at settled_seq seconds {_TEXT} {_FLAGS}".split()
+    insert = text(f"INSERT INTO steps ({', '.join(names)}) VALUES ({', '.join(f':{name}' for name in names)})")
+    for run in connection.execute(text("SELECT id, thread_id, created_at, fork, title FROM runs")).mappings().all():
+        blank = dict.fromkeys(names) | dict.fromkeys(_FLAGS.split(), 0) | {"is_current": 1}
+        blank |= {"run_id": run["id"], "thread_id": run["thread_id"], "started_at": run["created_at"]}
+        if steps := [blank | step for step in _steps_of(run)]:
+            connection.execute(insert, steps)
+        _keep_values_in_decisions(run["id"])
+        _fill_words(run)
 
 
 def _rows(table: str, run_id: str, columns: str = "*") -> Any:
-    return (
-        op.get_bind()
-        .execute(text(f"SELECT {columns} FROM {table} WHERE run_id = :id"), {"id": run_id})
-        .mappings()
-        .all()
-    )
+    sql = text(f"SELECT {columns} FROM {table} WHERE run_id = :id")
+    return op.get_bind().execute(sql, {"id": run_id}).mappings().all()
 
 
 def _steps_of(run: Any) -> list[Step]:
+    """In 0.1.0, only the form of a key said which node made a step, and which other step it ran inside."""
     asked = _rows("requests", run["id"])
     steps = [*_calls(run, asked), *_replies(run["id"]), *_values(run["id"]), *_questions(asked)]
     # A call that failed once and answered later has only the answer.
@@ -217,7 +257,7 @@ def _replies(run_id: str) -> Iterator[Step]:
 
 
 def _values(run_id: str) -> Iterator[Step]:
-    """What a run worked out once has a place before its name. Its other values stay where they are."""
+    """The values that a run worked out once become steps. Each has a place before its name; the others stay."""
     for row in _rows("run_values", run_id):
         name, step = row["name"], {"seq": row["seq"], "kind": "model", "name": "", "state": "failed"}
         if name.endswith(":meter") or not (name == "awaited" or re.match(r"(.*/|.*#\d+|):", name, re.DOTALL)):
