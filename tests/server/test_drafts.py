@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from langchain_core.messages import AIMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.server.support import serving
@@ -12,6 +13,7 @@ MODES = ["values", "updates", "messages-tuple", "custom"]
 FORMS = {
     "agent": lambda agent: agent,
     "its graph": lambda agent: Workflow("desk", agent.graph()),
+    "its graph, extended": lambda agent: Workflow("desk", agent.graph(then="log").add_node("log", lambda _: None)),
     "a subgraph": lambda agent: Workflow(
         "desk", StateGraph(MessagesState).add_node("inner", agent.graph().compile()).add_edge(START, "inner")
     ),
@@ -47,6 +49,21 @@ async def test_a_user_gets_an_answer_only_once_it_is_approved(db, form):
         await server.runner.approve(second.id)
         assert await showing("hasty", server, "ann", first) == []
         assert {f"/api/runs/{first.run_id}", "/threads/t"} <= set(await showing("A fair reply", server, "ann", first))
+
+
+async def test_a_node_that_follows_the_answer_gets_no_draft(server):
+    def look() -> str:
+        """Look it up."""
+        return "Found."
+
+    seen = []
+    draft = AIMessage("A hasty remark", tool_calls=[{"name": "look", "args": {}, "id": "1"}])
+    guard = Guard(lambda text: text.replace("hasty", "fair"), on="answer")
+    agent = Agent("a", model=ScriptedModel([draft, "A hasty reply"]), tools=[look], guards=[guard])
+    graph = agent.graph(then="mail").add_node("mail", lambda state: seen.extend(state["messages"]))
+    run = await server.runner.run(Workflow("w", graph), "Hello")
+    assert [each.text for each in seen] == [each.text for each in run.messages]
+    assert [each.text for each in seen] == ["Hello", "", "Found.", "A fair reply"]
 
 
 async def test_a_draft_is_not_quoted_by_a_goal_check_a_guards_model_or_a_workers_report(server):

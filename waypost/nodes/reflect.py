@@ -1,6 +1,7 @@
 """reflect: decide what comes next. Code goes first; the model is asked only about a plan."""
 
 from langchain_core.messages import AIMessage, RemoveMessage, SystemMessage
+from langgraph.constants import END
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 from pydantic import BaseModel, Field
@@ -52,8 +53,8 @@ async def reflect(agent: Spec, end: str, state: AgentState) -> Command[str]:
             return Command(update=step.update(), goto="approve")
         _finish(step, answer)
         update = step.update() | {"output": answer["value"]}
-        if agent.screens_answer and step.scope.is_subgraph:
-            # Its messages cross to the graph around it, whose reducer may drop the marks on drafts.
+        if agent.screens_answer and (step.scope.is_subgraph or end != END):
+            # Its messages go on to the user's nodes, or to a graph whose reducer may drop the marks on drafts.
             said = {message.id: message for message in (*step.messages, *step.added)}
             update["messages"] = [RemoveMessage(REMOVE_ALL_MESSAGES), *drafts.without_drafts(list(said.values()))]
         return Command(update=update, goto=end)
