@@ -5,7 +5,7 @@ import pytest
 
 from waypost import AsyncRunner, InvalidInput, StorageError
 from waypost.runs.worker import Worker
-from waypost.server.probes import serve_probes
+from waypost.server.process import serve_probes
 
 
 async def test_a_workers_probes_follow_the_worker_and_its_database(monkeypatch):

@@ -209,7 +209,7 @@ async def test_those_who_forget_during_a_scrub_share_the_next_and_a_stop_does_no
 
     for each in later:
         each.cancel()
-    background.stop()
+    background.stopping.set()
     await background.scrubber.finish()
     assert len(begun) == 2
 

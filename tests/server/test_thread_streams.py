@@ -76,3 +76,11 @@ async def test_no_stream_or_state_shows_what_the_graphs_output_leaves_out(db, ho
         shown = str([parts, await ann.threads.get_history("t")])
     assert "hidden" not in shown and "progress" not in shown
     assert ("seen" if how == "subgraph" else "Fine.") in shown
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_a_resumed_run_is_joined_by_the_id_that_its_stream_gave(server, cancels):
+    run = await server.run("ann", "hello", thread="t")
+    path = f"/threads/t/runs/{run.id}.7/join"
+    assert (await server.get("ann", path, cancel_on_disconnect=cancels))["messages"][-1]["content"] == run.output
+    assert (await server.send("bob", "GET", path, params={"cancel_on_disconnect": cancels})).status_code == 404

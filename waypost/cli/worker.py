@@ -45,7 +45,7 @@ def worker(
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(on_signal))
         async with AsyncExitStack() as stack:
             if port is not None:
-                from waypost.server.probes import serve_probes
+                from waypost.server.process import serve_probes
 
                 bound = await stack.enter_async_context(serve_probes(runner, serving, host, port))
                 logger.info("Health and metrics are at http://%s:%d.", host, bound)

@@ -49,7 +49,7 @@ def build(runner: AsyncRunner, token: str | None, worker: bool, authenticate: Au
         exception_handlers=dict.fromkeys((WaypostError, HTTPException, RequestValidationError), handle),
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = service
+    app.state.service, app.state.runner, app.state.worker = service, runner, service.background.worker
     hosting = Hosting(service, authenticate)
     app.add_middleware(Guard, service=service, authenticate=hosting.authenticate, refuse=_refuse)
     hosting.install(app)

@@ -1,4 +1,4 @@
-"""What a server does besides answering: a worker in it wakes and drives runs, and does chores."""
+"""A server's background work: its worker wakes and drives runs, and does chores such as webhooks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
@@ -17,14 +17,17 @@ RETRY_AFTER_SECONDS = 5
 
 
 class Background:
-    """Without Redis its worker is the queue too. With Redis it is one of the fleet, unless `worker` is False."""
+    """The server's worker, and the limits on its queue.
+
+    Without Redis, the worker is also the queue. With Redis it is one of many, or drives nothing if `worker` is False.
+    """
 
     def __init__(self, runner: AsyncRunner, worker: bool) -> None:
         self.stopping = asyncio.Event()
+        """Once it is set, nothing new begins, and those who wait for a run are let go."""
         self.scrubber = Scrubber(runner.services.store.db, self.stopping)
         self._runner = runner
         self._settings = settings = runner.settings.server
-        self._serving: asyncio.Task[None] | None = None
         self._admitting = 0
         self._webhook: Webhook | None = None
         store = runner.services.store
@@ -41,28 +44,20 @@ class Background:
             runner.chores.handlers["webhook"] = self._webhook.deliver
             store.owe_after(("waiting", *ENDED), "webhook")
 
-    @property
-    def is_healthy(self) -> bool:
-        return self._serving is not None and not (self.stopping.is_set() or self._serving.done())
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._serving = asyncio.create_task(self.worker.serve(self.stopping))
+        serving = asyncio.create_task(self.worker.serve(self.stopping))
         try:
             yield
         finally:
-            self.stop()
+            self.stopping.set()
             try:
                 await self.scrubber.finish()
-                await self._serving
+                await serving
             finally:
                 await self._runner.close(self._settings.grace)
                 if self._webhook:
                     await self._webhook.close()
-
-    def stop(self) -> None:
-        """Begin nothing new, and let go of those who wait for a run."""
-        self.stopping.set()
 
     async def unless_stopping(self, work: Awaitable[object], seconds: float) -> None:
         """Await `work`, but give it up after so long, or when the server stops."""
@@ -77,7 +72,7 @@ class Background:
 
     @asynccontextmanager
     async def admitting(self, user: str | None) -> AsyncIterator[None]:
-        """Hold a place for a new run, or raise `Throttled`. A `user` is also held to their share."""
+        """Hold a place for a new run, or raise `Throttled`. A `user` is also held to `queue_per_user`."""
         read, share = self._runner.services.store.db.read, self._settings.queue_per_user
         if user is not None and await read(lambda tx: listings.count_queued(tx, user, share)) >= share:
             raise Throttled(f"You have {share:,} runs in the queue. Wait for some.", RETRY_AFTER_SECONDS)

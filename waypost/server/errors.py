@@ -36,7 +36,6 @@ class Conflict(errors.WaypostError):
 
 
 _STATUS: dict[type[Exception], int] = {
-    Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.AlreadyDecided: 409,
@@ -45,7 +44,6 @@ _STATUS: dict[type[Exception], int] = {
     Conflict: 409,
     errors.Expired: 410,
     errors.InvalidInput: 422,
-    Throttled: 429,
     ProviderDown: 503,
 }
 

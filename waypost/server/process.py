@@ -1,17 +1,20 @@
-"""Running the server as a process: listen, serve, and stop at a checkpoint on SIGTERM."""
+"""Listening on a port: for the server, which stops at a checkpoint on SIGTERM, and for a worker's probes."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from waypost.errors import InvalidInput
 from waypost.runs.runner import AsyncRunner
-from waypost.server.access import Authenticate
+from waypost.runs.worker import Worker
 from waypost.server.app import build
-from waypost.server.background import Background
+from waypost.server.health import worker_app
 
 MIN_TOKEN = 16
 DRAIN_SECONDS = 5
@@ -19,7 +22,7 @@ BACKLOG = 4096
 
 
 class _Server(uvicorn.Server):
-    background: Background
+    stopping: asyncio.Event
     on_ready: Callable[[], None]
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -29,38 +32,28 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, because uvicorn waits for open replies before it tells the app.
-        self.background.stop()
+        self.stopping.set()
         await super().shutdown(sockets)
 
 
+class _Probes(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The worker handles signals, and its probes must answer while it hands its runs over."""
+        yield
+
+
 async def serve(
-    runner: AsyncRunner,
-    host: str,
-    port: int,
-    token: str,
-    worker: bool,
-    on_ready: Callable[[str], None],
-    authenticate: Authenticate | None = None,
+    runner: AsyncRunner, host: str, port: int, token: str, worker: bool, on_ready: Callable[[str], None]
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. `on_ready` gets the address."""
     if not (token.isascii() and token.isprintable() and token.strip()):
         raise InvalidInput("WAYPOST_TOKEN cannot go in an HTTP header. Use ASCII letters, digits and signs.")
-    app = build(runner, token, worker, authenticate)
-    with listen(host, port, token) as listener:
+    app = build(runner, token, worker)
+    with _listen(host, port, token) as listener:
         name, port = listener.getsockname()[:2]
-        config = uvicorn.Config(
-            app,
-            lifespan="on",
-            ws="none",
-            log_config=None,
-            access_log=False,  # Paths and queries name users and threads.
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=DRAIN_SECONDS,
-        )
-        server = _Server(config)
-        server.background = app.state.service.background
+        server = _Server(_config(app))
+        server.stopping = app.state.service.background.stopping
         server.on_ready = lambda: on_ready(f"http://{f'[{name}]' if ':' in name else name}:{port}")
         # uvicorn raises the signal again after a clean stop, for the handler that it found.
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -68,8 +61,35 @@ async def serve(
         await server.serve([listener])
 
 
-def listen(host: str, port: int, token: str | None = None) -> socket.socket:
-    """A listening socket. If a token guards it, that must be long wherever other machines can reach it."""
+@asynccontextmanager
+async def serve_probes(runner: AsyncRunner, worker: Worker, host: str, port: int) -> AsyncIterator[int]:
+    """Serve a worker's health and metrics on its own event loop, and give the port."""
+    with _listen(host, port) as listener:
+        server = _Probes(_config(worker_app(runner, worker)))
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            await serving
+
+
+def _config(app: FastAPI) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,  # Paths and queries name users and threads.
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+
+
+def _listen(host: str, port: int, token: str | None = None) -> socket.socket:
+    """A listening socket. A short `token` is refused if other machines can reach the socket."""
     try:
         # IPv4 first, where a name has both.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])

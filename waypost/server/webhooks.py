@@ -8,7 +8,6 @@ import hmac
 import json
 import time
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import httpx
@@ -28,19 +27,13 @@ class Undelivered(WaypostError):
     """The webhook's receiver did not take it. The message omits the address, which may hold a secret."""
 
 
-def signature(secret: str, id: str, timestamp: str, body: bytes) -> str:
-    """The header's value, which has a signature for each key."""
-    content = f"{id}.{timestamp}.".encode() + body
-    return " ".join(f"v1,{base64.b64encode(hmac.digest(key, content, 'sha256')).decode()}" for key in _keys(secret))
-
-
-def _keys(secret: str) -> list[bytes]:
-    """The standard's libraries decode a secret that is given as text, and take one given as bytes as it is."""
+def _key(secret: str) -> bytes:
+    """As the standard's libraries have it: a secret with the prefix is base64, and any other is used as it is."""
     if not secret.startswith(_BASE64_PREFIX):
-        return [secret.encode()]
+        return secret.encode()
     with suppress(ValueError):
         if decoded := base64.b64decode(secret.removeprefix(_BASE64_PREFIX) + "=="):
-            return [decoded, secret.encode()]
+            return decoded
     raise InvalidInput(
         f"The webhook_secret begins with {_BASE64_PREFIX}, but the rest is not base64. "
         f"Make one with: echo {_BASE64_PREFIX}$(openssl rand -base64 32)"
@@ -49,25 +42,22 @@ def _keys(secret: str) -> list[bytes]:
 
 class Webhook:
     def __init__(self, db: Database, url: str, secret: str) -> None:
-        _keys(secret)  # A secret that cannot sign is refused at the start.
         self._db = db
         self._url = url
-        self._secret = secret
-
-    @cached_property
-    def _client(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(timeout=TIMEOUT_SECONDS, follow_redirects=False)
+        self._key = _key(secret)
+        self._client = httpx.AsyncClient(timeout=TIMEOUT_SECONDS, follow_redirects=False)
 
     async def deliver(self, run_id: str, seq: int) -> None:
-        news = await self._db.read(lambda tx: _news(tx, run_id, seq))
-        if news["type"] == "run.waiting" and not news["requests"]:
+        payload = await self._db.read(lambda tx: _payload(tx, run_id, seq))
+        if payload["type"] == "run.waiting" and not payload["requests"]:
             return  # It waits for the items of its map, and each of those is announced with its own requests.
-        body, now = dumps(news).encode(), str(int(time.time()))
+        body, now = dumps(payload).encode(), str(int(time.time()))
+        signature = hmac.digest(self._key, f"{payload['id']}.{now}.".encode() + body, "sha256")
         headers = {
             "content-type": "application/json",
-            "webhook-id": news["id"],
+            "webhook-id": payload["id"],
             "webhook-timestamp": now,
-            "webhook-signature": signature(self._secret, news["id"], now, body),
+            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
         }
         try:
             async with self._client.stream("POST", self._url, content=body, headers=headers) as reply:
@@ -77,11 +67,10 @@ class Webhook:
             raise Undelivered(f"Its receiver cannot be reached ({type(error).__name__}).") from None
 
     async def close(self) -> None:
-        if "_client" in vars(self):
-            await self._client.aclose()
+        await self._client.aclose()
 
 
-def _news(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
+def _payload(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
     """The stop as it was at event `seq`, so that every try sends the same body."""
     run = find_run(tx, run_id)
     events = tx.all(

@@ -208,7 +208,6 @@ async def delete_thread_run(thread_id: str, run_id: str, client: As) -> None:
 async def _to_join(client: Client, thread: str, run_id: str, cancels: bool) -> Run:
     if cancels:
         await client.run(thread, run_id, "update", action="interrupt")
-        await client.service.own_run(client.caller, run_id)
     return await client.run(thread, run_id)
 
 
