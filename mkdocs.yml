@@ -28,8 +28,8 @@ nav:
   - index.md
   - Start: [tutorial.md, quickstart.zh.md, from-create-agent.md, promises.md]
   - Build: [agents.md, tools.md, mcp.md, approvals.md, approvers.md, teams-and-workflows.md,
-      time.md, undo.md, fan-out.md, memory.md, models.md, evals.md]
+      time.md, undo.md, fan-out.md, memory.md, knowledge.md, models.md, evals.md]
   - Operate: [serving.md, embedding.md, identity.md, console.md, langgraph-clients.md, deploying.md, scaling.md,
       inspecting.md, observing.md]
   - Look up: [reference.md, command-line.md, settings.md, values.md, glossary.md]
-  - Understand: [architecture.md, testing.md, benchmarks.md]
+  - Understand: [architecture.md, testing.md, benchmarks.md, measurements.md]

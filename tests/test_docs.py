@@ -1,4 +1,4 @@
-"""Every Python example in the README and the docs runs, and every link between them leads somewhere."""
+"""Every example in the README and the docs runs or is valid, and every link between them leads somewhere."""
 
 import ast
 import asyncio
@@ -6,6 +6,7 @@ import inspect
 import json
 import lzma
 import re
+import shlex
 import sys
 import tomllib
 from importlib import import_module
@@ -13,8 +14,11 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+import typer
 
 import waypost
+from waypost.cli import build
+from waypost.evals import load_cases
 from waypost.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -23,8 +27,8 @@ RELEASED = json.loads(lzma.decompress((ROOT / "tests/frozen/0.1.0/examples.json.
 """The Python examples in the README and the docs of 0.1.0, by page."""
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
@@ -47,6 +51,31 @@ def run_in_order(page, sources, monkeypatch):
         code = compile(source, f"{page}, example {number}", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         if inspect.iscoroutine(result := eval(code, vars(module))):
             asyncio.run(result)
+
+
+def test_the_settings_that_pages_show_are_valid():
+    shown = [tomllib.loads(source) for page in PAGES for source in examples(page, "toml")]
+    assert len([Settings.model_validate(each) for each in shown]) > 5
+
+
+def test_the_cases_that_pages_show_are_valid():
+    [source] = [source for page in PAGES for source in examples(page, "yaml")]
+    Path("cases.yaml").write_text(source, encoding="utf-8")
+    assert len(load_cases("cases.yaml")) == 2
+
+
+def test_the_commands_that_pages_show_exist_and_take_their_options():
+    pages = [*PAGES, *ROOT.glob("examples/*/README.md")]
+    blocks = "".join(source for page in pages for source in examples(page, "sh|console"))
+    lines = re.findall(r"^(?:\$ )?(?:\w+=\S+ )*waypost (.+)", blocks, re.MULTILINE)
+    assert len(lines) > 40
+    root = typer.main.get_command(build())
+    for line in lines:
+        command, words = root, shlex.split(line, comments=True)
+        while words and words[0] in getattr(command, "commands", ()):
+            command = command.commands[words.pop(0)]
+        assert not hasattr(command, "commands"), line
+        command.make_context(line, words)
 
 
 def anchors(page):

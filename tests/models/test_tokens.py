@@ -1,4 +1,4 @@
-"""The token estimate, against real tokenizers. With -s it prints the figures in docs/models.md."""
+"""The token estimate, against real tokenizers. With -s it prints the figures in docs/measurements.md."""
 
 import json
 
