@@ -12,7 +12,7 @@ import typer
 
 from waypost.approvals import USER
 from waypost.cli import output, prompt, text
-from waypost.cli.common import Exit, Manner, Setup, with_runner
+from waypost.cli.common import Exit, FollowOptions, Setup, with_runner
 from waypost.cli.output import STYLES, Screen
 from waypost.cli.progress import Progress
 from waypost.errors import InvalidInput, StorageError
@@ -35,7 +35,7 @@ _NEXT = {
 def attend(
     runner: "AsyncRunner",
     begin: Begin,
-    manner: Manner,
+    options: FollowOptions,
     *,
     known: Callable[["AsyncRunner"], Awaitable[str]] | None = None,
 ) -> NoReturn:
@@ -43,22 +43,22 @@ def attend(
 
     If the run exists already, `known` gives its id, so that its earlier events are not printed again.
     """
-    visit = _Visit(manner)
+    follower = _Follower(options)
 
     async def work(runner: "AsyncRunner") -> Run:
         if known:
-            await visit.catch_up(runner, await known(runner), silently=True)
-        return await visit.stay(runner, begin)
+            await follower.catch_up(runner, await known(runner), silently=True)
+        return await follower.stay(runner, begin)
 
     with redirect_stdout(sys.stderr):  # What tools print is no part of the result.
         run = with_runner(runner, work)
-    if manner.as_json:
+    if options.as_json:
         output.write_json(output.run_data(run, with_output=True))
     elif run.status == "completed":
         write_result(run)
-    if not (manner.quiet and run.status == "completed"):
-        conclude(output.stderr(), run, manner, has_code=visit.has_code, shown=visit.shown)
-    raise typer.Exit(visit.exit_code if visit.exit_code is not None else exit_code(run))
+    if not (options.quiet and run.status == "completed"):
+        conclude(output.stderr(), run, options, has_code=follower.has_code, shown=follower.shown)
+    raise typer.Exit(follower.exit_code if follower.exit_code is not None else exit_code(run))
 
 
 def exit_code(run: Run) -> int:
@@ -89,13 +89,15 @@ async def follow(runner: "AsyncRunner", run: Run, progress: Progress) -> Run:
     return await runner.get(run.id)
 
 
-def conclude(screen: Screen, run: Run, manner: Manner, *, has_code: bool = True, shown: str | None = None) -> None:
+def conclude(
+    screen: Screen, run: Run, options: FollowOptions, *, has_code: bool = True, shown: str | None = None
+) -> None:
     """Say where a run stands, and give the commands that take it further."""
-    resume = manner.command(f"resume {run.id}") + ("" if has_code or manner.app else " --app YOUR_CODE")
+    resume = options.command(f"resume {run.id}") + ("" if has_code or options.app else " --app YOUR_CODE")
     for request in run.pending:
         if request.id != shown:
             prompt.describe(screen, request)
-        suggest(screen, request, manner)
+        suggest(screen, request, options)
     if run.pending:
         screen.say()
     status = (
@@ -118,7 +120,7 @@ def conclude(screen: Screen, run: Run, manner: Manner, *, has_code: bool = True,
             until = f" until {text.when(run.wakes_at)}" if run.wakes_at else ""
             screen.say(status, f"{until}. A server or worker will wake it, or when it is due: {resume}")
         case "running":
-            screen.say(status, f". To look at it: {manner.command(f'show {run.id}')}")
+            screen.say(status, f". To look at it: {options.command(f'show {run.id}')}")
         case _:
             screen.say(status, ".")
 
@@ -131,12 +133,12 @@ def suggest(screen: Screen, request: Request, setup: Setup) -> None:
         screen.say("  ", (setup.command(words.format(request.id) + text.exact(seat)), "cyan"))
 
 
-class _Visit:
-    """One command's time with a run: it prints progress, prompts for decisions, and handles Ctrl-C and SIGTERM."""
+class _Follower:
+    """Follows a run for one command: it prints progress, prompts for decisions, and handles Ctrl-C and SIGTERM."""
 
-    def __init__(self, manner: Manner) -> None:
-        self.manner = manner
-        self.progress = Progress(output.stderr(), quiet=manner.quiet)
+    def __init__(self, options: FollowOptions) -> None:
+        self.options = options
+        self.progress = Progress(output.stderr(), quiet=options.quiet)
         self.exit_code: int | None = None
         self.has_code = True
         self.shown: str | None = None
@@ -149,11 +151,11 @@ class _Visit:
             # Shielded, so that if Ctrl-C comes while the run is being created, we still get its id and pause it.
             run = await asyncio.shield(beginning)
             self.has_code = await runner.has_code_for(run.id)
-            if self.has_code and not self.manner.no_wait:
+            if self.has_code and not self.options.no_wait:
                 # After a decision for an item of a `map`, follow its parent, which may now be able to end.
                 while run.root and (root := await runner.get(run.root)).status in ("queued", "running", "sleeping"):
                     run = root
-                    self.progress = Progress(self.progress.screen, quiet=self.manner.quiet)
+                    self.progress = Progress(self.progress.screen, quiet=self.options.quiet)
                     await self.catch_up(runner, run.id, silently=True)
                 return await self._follow_and_prompt(runner, run)
             await self.catch_up(runner, run.id)
@@ -164,7 +166,7 @@ class _Visit:
         except StorageError as error:
             if not beginning.done() or beginning.exception():
                 raise
-            resume = self.manner.command(f"resume {beginning.result().id}")
+            resume = self.options.command(f"resume {beginning.result().id}")
             raise StorageError(f"{error} Then: {resume}") from error
 
     async def catch_up(self, runner: "AsyncRunner", run_id: str, *, silently: bool = False) -> None:
@@ -177,9 +179,9 @@ class _Visit:
             run = await follow(runner, run, self.progress)
             if run.status in ("queued", "running"):
                 continue  # Someone decided just as it stopped.
-            asks = not (self.manner.no_input or self.manner.as_json) and prompt.is_interactive(screen)
+            asks = not (self.options.no_input or self.options.as_json) and prompt.is_interactive(screen)
             for request in run.pending if asks and run.status == "waiting" else ():
-                by, groups = self.manner.by, self.manner.groups or ()
+                by, groups = self.options.by, self.options.groups or ()
                 if request.id not in left and request.may_decide(by or "", groups):
                     self.shown = request.id
                     if await prompt.decide(runner, request, by, screen, groups=groups):
@@ -204,7 +206,7 @@ class _Visit:
             if runner.services.calls:
                 screen.say(
                     "Waiting for a write that has begun. Ctrl-C again leaves its outcome unknown; "
-                    f"then go on with: {self.manner.command(f'resume {run.id}')}"
+                    f"then go on with: {self.options.command(f'resume {run.id}')}"
                 )
             drive.stop("paused" if is_ctrl_c else "queued", 0)
             await asyncio.wait([drive.task])

@@ -78,7 +78,7 @@ async def _misfits(db: Database, code: "Code") -> dict[str, list[str]]:
         try:
             lifecycle.check_code(RunTx(tx, run), registry.for_run(tx, run))
         except UnknownItem:
-            return None  # Its root makes its code when it runs.
+            return None  # The code of a map's item may be made only while its root runs.
         except NotFound:
             return f"It has no such workflow. Keep the old one beside the new, or cancel them, such as run {run['id']}."
         except Incompatible as error:

@@ -145,7 +145,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Manner(Setup):
+class FollowOptions(Setup):
     """The options of a command that follows a run until it stops, such as `run` or `approve`."""
 
     by: By = None
@@ -160,7 +160,7 @@ class Manner(Setup):
 
 
 class Commands(typer.Typer):
-    """A command whose first parameter is a `Setup` or a `Manner` takes each of its fields as an option."""
+    """A command whose first parameter is a `Setup` or a `FollowOptions` takes each of its fields as an option."""
 
     def add(self, *commands: Callable[..., None], **options: Any) -> None:
         for command in commands:

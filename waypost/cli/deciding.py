@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost.cli.common import Json, Manner, Setup
+from waypost.cli.common import FollowOptions, Json, Setup
 from waypost.cli.lazy import attending, output, prompt, values
 from waypost.errors import InvalidInput
 
@@ -44,7 +44,7 @@ def inbox(
 
 
 def approve(
-    manner: Manner,
+    options: FollowOptions,
     request_id: RequestId,
     args: Annotated[str | None, typer.Option(metavar="JSON", help="Use these arguments in place of all.")] = None,
     changes: Annotated[
@@ -65,29 +65,29 @@ def approve(
             edited = values.with_argument(request, proposed if edited is None else edited, name, value)
         return {"args": edited}
 
-    _decide(manner, request_id, "approve", edits)
+    _decide(options, request_id, "approve", edits)
 
 
 def reject(
-    manner: Manner,
+    options: FollowOptions,
     request_id: RequestId,
     reason: Annotated[str | None, typer.Option(help="Why. The model is told.")] = None,
 ) -> None:
     """Reject a call, decline a question, or end a stuck run."""
-    _decide(manner, request_id, "reject", lambda _: {"reason": reason})
+    _decide(options, request_id, "reject", lambda _: {"reason": reason})
 
 
 def answer(
-    manner: Manner,
+    options: FollowOptions,
     request_id: RequestId,
     value: Annotated[str, typer.Argument(help="Text. For a workflow's interrupt(), JSON is read as JSON.")],
 ) -> None:
     """Answer a question, or guide a stuck run."""
-    _decide(manner, request_id, "answer", lambda request: {"value": values.answer_for(request, value)})
+    _decide(options, request_id, "answer", lambda request: {"value": values.answer_for(request, value)})
 
 
 def resolve(
-    manner: Manner,
+    options: FollowOptions,
     request_id: RequestId,
     outcome: Annotated[
         Literal["happened", "retry", "abandon"],
@@ -97,10 +97,12 @@ def resolve(
 ) -> None:
     """Settle a write whose outcome is unknown."""
     value = None if result is None else values.json_or_text(result)
-    _decide(manner, request_id, "resolve", lambda _: {"outcome": outcome, "result": value})
+    _decide(options, request_id, "resolve", lambda _: {"outcome": outcome, "result": value})
 
 
-def _decide(manner: Manner, request_id: str, verb: str, arguments: "Callable[[Request], dict[str, Any]]") -> None:
+def _decide(
+    options: FollowOptions, request_id: str, verb: str, arguments: "Callable[[Request], dict[str, Any]]"
+) -> None:
     """Store a decision by the runner's method `verb`. If the user's code is named, the run then goes on here."""
 
     async def known(runner: "AsyncRunner") -> str:
@@ -109,8 +111,8 @@ def _decide(manner: Manner, request_id: str, verb: str, arguments: "Callable[[Re
     async def begin(runner: "AsyncRunner") -> "Run":
         given = arguments(await runner.request(request_id))
         decide: Callable[..., Awaitable[Run]] = getattr(runner, verb)
-        return await decide(request_id, by=manner.by, groups=manner.groups or (), wait=False, **given)
+        return await decide(request_id, by=options.by, groups=options.groups or (), wait=False, **given)
 
     # The code also checks that a decision fits, which a rejection always does.
-    need_code = bool(manner.named_app) and not (verb == "reject" and manner.no_wait)
-    attending.attend(manner.runner(need_code=need_code, create=False), begin, manner, known=known)
+    need_code = bool(options.named_app) and not (verb == "reject" and options.no_wait)
+    attending.attend(options.runner(need_code=need_code, create=False), begin, options, known=known)

@@ -13,7 +13,7 @@ _STYLES: dict[Tone, str] = {"plain": "dim", "info": "cyan", "good": "green", "wa
 
 @dataclass(frozen=True)
 class Line:
-    """`body` is safe to print."""
+    """A labelled line. Its `body` has been escaped, and is safe to print."""
 
     label: str
     body: str = ""

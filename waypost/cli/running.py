@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost.cli.common import By, Exit, Json, Manner, RunId, Setup, choose, with_runner
+from waypost.cli.common import By, Exit, FollowOptions, Json, RunId, Setup, choose, with_runner
 from waypost.cli.lazy import attending, listing, output, text, values
 from waypost.errors import Busy, InvalidInput
 
@@ -28,7 +28,7 @@ AllowNodes = Annotated[
 
 
 def run(
-    manner: Manner,
+    options: FollowOptions,
     ctx: typer.Context,
     words: Annotated[
         list[str] | None,
@@ -59,14 +59,14 @@ def run(
     given, start = values.json_object(context, "--context"), values.moment(at, "--at")
     # --by defaults to the login name, but unless it was typed, a run with --user counts as that user's own request.
     is_named = getattr(ctx.get_parameter_source("by"), "name", "") == "COMMANDLINE"
-    runner = manner.runner(need_code=True)
+    runner = options.runner(need_code=True)
 
     async def begin(runner: "AsyncRunner") -> "Run":
         name, said = _split(words or [], file, runner)
         if (said := values.text_or_file(said, file, runner.settings.max_input_bytes)) is None:
             raise InvalidInput("There is no input. Give text in quotes, --file PATH, or - for standard input.")
         definition = choose(runner.workflows.values(), name)
-        if manner.no_wait and runner.queue is None:
+        if options.no_wait and runner.queue is None:
             runner.queue = _NoQueue()
         return await runner.start(
             definition.name,
@@ -79,30 +79,30 @@ def run(
             version=version,
             at=start,
             if_busy=if_busy,
-            by=manner.by if is_named or user is None else None,
+            by=options.by if is_named or user is None else None,
         )
 
-    attending.attend(runner, begin, manner)
+    attending.attend(runner, begin, options)
 
 
-def resume(manner: Manner, run_id: RunId) -> None:
+def resume(options: FollowOptions, run_id: RunId) -> None:
     """Go on with a paused, failed or crashed run."""
 
     async def known(runner: "AsyncRunner") -> str:
         found = await runner.get(run_id)
-        if not (manner.no_wait or found.root):
+        if not (options.no_wait or found.root):
             choose(runner.workflows.values(), found.workflow)
         return found.id
 
     async def begin(runner: "AsyncRunner") -> "Run":
         try:
-            return await runner.resume(run_id, by=manner.by, wait=False)
+            return await runner.resume(run_id, by=options.by, wait=False)
         except Busy:
             # An owner on another host may be dead all the same. Waiting finds out, when its lease ends.
-            return await runner.resume(run_id, by=manner.by, wait=not manner.no_wait)
+            return await runner.resume(run_id, by=options.by, wait=not options.no_wait)
 
-    runner = manner.runner(need_code=not manner.no_wait, create=False)
-    attending.attend(runner, begin, manner, known=known)
+    runner = options.runner(need_code=not options.no_wait, create=False)
+    attending.attend(runner, begin, options, known=known)
 
 
 def recover(setup: Setup, as_json: Json = False) -> None:
@@ -138,7 +138,7 @@ def cancel(setup: Setup, run_id: RunId, by: By = None, as_json: Json = False) ->
 
 
 def fork(
-    manner: Manner,
+    options: FollowOptions,
     run_id: RunId,
     at: Annotated[int, typer.Option(metavar="TURN", help="How many turns to keep.")] = 0,
     input: Annotated[
@@ -154,11 +154,11 @@ def fork(
         definition = choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
         given = None if input is None else input_for(definition, input, form)
         return await runner.fork(
-            run_id, at, input=given, model=model, allow_nodes=allow_nodes, by=manner.by, wait=False
+            run_id, at, input=given, model=model, allow_nodes=allow_nodes, by=options.by, wait=False
         )
 
-    runner = manner.runner(need_code=True, create=False)
-    attending.attend(runner, begin, manner)
+    runner = options.runner(need_code=True, create=False)
+    attending.attend(runner, begin, options)
 
 
 class _NoQueue:

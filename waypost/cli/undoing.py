@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from waypost.cli.common import Manner, RunId, Yes, choose, confirm
+from waypost.cli.common import FollowOptions, RunId, Yes, choose, confirm
 from waypost.cli.lazy import attending, output, text
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _ACTIONS = {"undo": "will be undone", "ask": "needs a person", "none": "already 
 
 
 def undo(
-    manner: Manner,
+    options: FollowOptions,
     run_id: RunId,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be undone.")] = False,
     yes: Yes = False,
@@ -27,20 +27,20 @@ def undo(
     async def look(runner: "AsyncRunner") -> "tuple[Run, list[Reversal]]":
         return await runner.get(run_id), await runner.undo_plan(run_id)
 
-    run, plan = manner.on_database(look)
+    run, plan = options.on_database(look)
     if dry_run:
-        output.write_json(plan) if manner.as_json else _describe(output.stdout(), run, plan)
+        output.write_json(plan) if options.as_json else _describe(output.stdout(), run, plan)
         return
     _describe(output.stderr(), run, plan)
-    confirm(f"Undo run {run.id}?", yes or manner.no_input)
+    confirm(f"Undo run {run.id}?", yes or options.no_input)
 
     async def begin(runner: "AsyncRunner") -> "Run":
-        if not manner.no_wait:
+        if not options.no_wait:
             choose(runner.workflows.values(), run.workflow)
-        return await runner.undo(run_id, by=manner.by, wait=False)
+        return await runner.undo(run_id, by=options.by, wait=False)
 
-    runner = manner.runner(need_code=not manner.no_wait, create=False)
-    attending.attend(runner, begin, manner)
+    runner = options.runner(need_code=not options.no_wait, create=False)
+    attending.attend(runner, begin, options)
 
 
 def _describe(screen: "Screen", run: "Run", plan: "Sequence[Reversal]") -> None:

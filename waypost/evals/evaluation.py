@@ -91,7 +91,7 @@ async def aevaluate(
         ran = {}
         for case in loaded:
             definition = chosen[case.name]
-            ran[definition.name] = await asyncio.to_thread(_vet, stage, case, definition, versions[definition])
+            ran[definition.name] = await asyncio.to_thread(_check_case, stage, case, definition, versions[definition])
 
         async def play(case: Case, number: int) -> Trial:
             definition = chosen[case.name]
@@ -126,7 +126,7 @@ def _versions(used: set[Definition], wanted: str | None) -> dict[Definition, str
     return {each: (wanted or files[each].live) if each in files else None if files else wanted for each in used}
 
 
-def _vet(stage: Stage, case: Case, definition: Definition, version: str | None) -> str | None:
+def _check_case(stage: Stage, case: Case, definition: Definition, version: str | None) -> str | None:
     """Refuse a case that could never run, or whose check could never fail. Returns the version that will run."""
     services, where = stage.runner.services, f"Case {case.name}"
     for expect in case.expectations:

@@ -77,7 +77,7 @@ class Caller:
 
     @property
     def decider(self) -> Decider | None:
-        """Whose seats an inbox is narrowed to. Admins and auditors oversee every request."""
+        """The person whose inbox to list, or None for admins and auditors, who see every request."""
         return None if self.reads_all else Decider(self.name, self.seat_groups, tuple(self.user_interrupts))
 
     def need_admin(self, to: str) -> None:
@@ -121,13 +121,13 @@ class Caller:
         return has_voted or not request.approval.groups.isdisjoint(self.groups)
 
     def may_read_run(self, run: Run, around: Collection[Request]) -> bool:
-        """A run tells all about the requests `around` it, so it is for an approver who may read every one of them."""
+        """A run reveals the requests `around` it, on its thread. So an approver must be able to read them all."""
         if not self.is_guest(run):
             return True
         return self.reviews and any(each.run_id == run.id for each in around) and all(map(self.may_read, around))
 
     def is_guest(self, run: Run) -> bool:
-        """Whether the caller has no right to the run but what its requests give."""
+        """Whether the run is someone else's, so that the caller can reach it only through its requests."""
         return not (self.reads_all or run.user == self.name)
 
     def may_control(self, run: Run, verb: str) -> bool:
@@ -155,7 +155,7 @@ class Caller:
         return "It is your own run, so another approver decides this." if request.user == self.name else None
 
     def need_to_decide(self, request: Request) -> None:
-        """Seats are checked where the vote is stored, so pass `seat_groups` with the decision."""
+        """Raise `Forbidden` if the role may not decide. Seats are checked later, from the decision's `groups`."""
         is_seated = request.approval and request.approval.by and self.may_read(request) and not self.is_read_only
         if not is_seated and (why := self.why_not_decide(request)):
             raise Forbidden(f"Request {request.id} is not yours to decide, and stays as it was. {why}")

@@ -256,7 +256,7 @@ async def list_memories(
 
 @router.get("/memories/export", tags=["memory"])
 async def export_memories(service: Served, caller: Who, user: User = None) -> list[dict[str, Any]]:
-    return await service.runner.memory.export(await service.about(caller, user, "memory"))
+    return await service.runner.memory.export(await service.memory_owner(caller, user, "memory"))
 
 
 @router.post("/memories", status_code=201, tags=["memory"])

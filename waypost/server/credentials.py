@@ -37,7 +37,7 @@ async def create(
     return await db.write(lambda tx: tokens.add(tx, secret, _token_for(caller), seconds), "token"), secret
 
 
-def holder(token: Token) -> Caller:
+def caller_of(token: Token) -> Caller:
     return Caller(token.name, token.role, token.groups, roles=token.roles, context=token.context)
 
 
@@ -47,7 +47,7 @@ def _token_for(caller: Caller, issuer: str | None = None) -> Token:
 
 
 class Credentials:
-    """Each call reads the database, so a revoked token stops at once in every process."""
+    """Looks up tokens and sessions. Each call reads the database, so a revoked token stops at once in every process."""
 
     def __init__(self, db: Database, admin_secret: str | None, session_seconds: float) -> None:
         self.session_seconds = session_seconds

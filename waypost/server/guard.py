@@ -20,7 +20,7 @@ from waypost.errors import Forbidden, WaypostError
 from waypost.models.controls import Throttled
 from waypost.plain import digest
 from waypost.server.access import Authenticate, Caller
-from waypost.server.credentials import form_key, holder
+from waypost.server.credentials import caller_of, form_key
 from waypost.server.errors import Unauthorized
 from waypost.server.service import Service
 
@@ -64,7 +64,7 @@ def _secret_of(request: Request) -> str:
 
 
 class Guard:
-    """It leaves `caller` and `form_key` in the request's state."""
+    """The middleware. It puts `caller` and `form_key` in the request's state."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Guard:
                         set_cookie(request, added, COOKIE, cookie := secrets.token_urlsafe(32))
                     request.state.form_key = form_key(cookie)
                 caller.need_to_call(request.method, path)
-                await self._pace(caller)
+                await self._limit_rate(caller)
             check_size(int(request.headers.get("content-length", 0)))
         except (WaypostError, HTTPException) as error:
             return await self._refuse(request, error)(scope, receive, send_with_headers)
@@ -142,7 +142,7 @@ class Guard:
             token = await credentials.by_cookie(cookie) if cookie else None
         else:
             token = await credentials.by_secret(_secret_of(request))
-        return holder(token) if token else None
+        return caller_of(token) if token else None
 
     async def _by_host(self, request: Request) -> Caller | None:
         if (authenticate := self._authenticate) is None:
@@ -161,7 +161,7 @@ class Guard:
             raise Forbidden("This was sent from a site that is not in `cors_origins`, so nothing was done.")
         return caller
 
-    async def _pace(self, caller: Caller) -> None:
+    async def _limit_rate(self, caller: Caller) -> None:
         settings = self._service.settings
         rate = settings.admin_rate if caller.is_admin else settings.rate
         try:

@@ -84,7 +84,7 @@ async def _scrape(request: Request) -> Response:
 
 
 async def _answers(probe: Awaitable[object], seconds: float) -> bool:
-    """Anyone may ask, so the cause is not told."""
+    """Whether a probe succeeds in time. Its error is dropped, since anyone may call the endpoint."""
     try:
         await asyncio.wait_for(probe, seconds)
     except Exception:

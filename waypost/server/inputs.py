@@ -14,7 +14,7 @@ _MEDIA = ("image", "audio", "video", "file")
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def own_words(definition: Definition, input: Any, earlier: Collection[str] | None) -> Any:
+def user_input(definition: Definition, input: Any, earlier: Collection[str] | None) -> Any:
     """The input with its messages rebuilt as the user's own, or `Forbidden`.
 
     A message with an earlier one's id would take its place. So ids are kept only if `earlier`, the ids on the
@@ -33,7 +33,7 @@ def own_words(definition: Definition, input: Any, earlier: Collection[str] | Non
 
 
 def _declares_input(definition: Definition) -> bool:
-    """Where its author names none, a graph takes its whole state, in which {"approved": true} is believed."""
+    """Whether the graph has an input schema. Without one a user could set any state, such as {"approved": true}."""
     if (builder := getattr(definition.compiled, "builder", None)) is None:
         return True  # An entrypoint's input is its function's argument.
     # `create_agent` derives one from the state.
@@ -69,7 +69,7 @@ def _content(message: Any) -> Any:
 
 
 def _block(block: Any) -> Any:
-    """Other blocks can pose as a tool's result, or have a provider's client open an address or a file."""
+    """Only text and inline media pass. Other blocks can pose as a tool's result, or name a URL or file to open."""
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}

@@ -41,7 +41,7 @@ _JWT = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 
 
 class Provider:
-    """It is first asked when someone signs in, so the server starts, and its own tokens work, while it is down."""
+    """The provider's client. It connects at the first sign-in, so the server can start while the provider is down."""
 
     def __init__(self, settings: OidcSettings) -> None:
         self.settings = settings
@@ -63,15 +63,15 @@ class Provider:
 
     async def begin(self, redirect_uri: str) -> dict[str, str]:
         """The `url` to send a browser to, and the `state`, `nonce` and `code_verifier` of that sign-in."""
-        with _asking():
+        with _provider_errors():
             return dict(await self._client.create_authorization_url(redirect_uri))
 
     async def finish(self, redirect_uri: str, code: str, nonce: str, code_verifier: str) -> Caller:
         """Who signed in, from the code that the browser came back with."""
-        with _asking():
+        with _provider_errors():
             await self._client.load_server_metadata()
         try:
-            with _asking(refusals=False):
+            with _provider_errors(refusals=False):
                 token = await self._client.fetch_access_token(redirect_uri, code=code, code_verifier=code_verifier)
                 claims = await self._client.parse_id_token(token, nonce, leeway=LEEWAY_SECONDS)
         except AuthlibBaseError as error:
@@ -82,7 +82,7 @@ class Provider:
         # Some providers keep the ID token short, and give the other claims only when they are asked.
         is_short = any(_claim(claims, name) is None for name in self._claim_names)
         if is_short and "userinfo_endpoint" in self._client.server_metadata:
-            with _asking():
+            with _provider_errors():
                 claims = await self._client.userinfo(token={**token, "userinfo": claims}) | claims
         return self._caller(claims)
 
@@ -114,7 +114,7 @@ class Provider:
             async with self._reading_keys:
                 if time.monotonic() - self._keys_tried_at >= KEYS_REST_SECONDS:
                     try:
-                        with suppress(ProviderDown), _asking():
+                        with suppress(ProviderDown), _provider_errors():
                             self._keys = KeySet.import_key_set(await self._client.fetch_jwk_set(force=True))
                             self._keys_read_at = time.monotonic()
                     finally:
@@ -149,8 +149,8 @@ class Provider:
 
 
 @contextmanager
-def _asking(refusals: bool = True) -> Iterator[None]:
-    """The cause names the provider's addresses, so it goes to the log alone."""
+def _provider_errors(refusals: bool = True) -> Iterator[None]:
+    """Turn errors into `ProviderDown`. The cause names the provider's addresses, so it goes to the log alone."""
     try:
         yield
     except (httpx2.HTTPError, ValueError, RuntimeError, JoseError, AuthlibBaseError) as error:

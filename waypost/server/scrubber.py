@@ -11,7 +11,7 @@ REST = 9
 
 
 class Scrubber:
-    """Those who ask before a scrub begins share it."""
+    """Runs one scrub at a time. It serves every caller who asked before it began."""
 
     def __init__(self, db: Database, stopping: asyncio.Event) -> None:
         self._db = db

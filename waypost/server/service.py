@@ -20,7 +20,7 @@ from waypost.runs.starting import thread_id
 from waypost.server.access import Caller
 from waypost.server.background import Background
 from waypost.server.credentials import Credentials
-from waypost.server.inputs import own_words
+from waypost.server.inputs import user_input
 from waypost.settings.oidc import OidcSettings
 from waypost.storage import access_log, listings, threads
 from waypost.storage.database import Tx
@@ -40,7 +40,7 @@ FOLLOW_SECONDS = 5
 
 
 class Service:
-    """What is someone else's is `NotFound`, in the same words as what does not exist."""
+    """Checks the caller's rights. What they may not read raises the same `NotFound` as what does not exist."""
 
     def __init__(self, runner: AsyncRunner, admin_secret: str | None, worker: bool) -> None:
         self.runner = runner
@@ -81,7 +81,10 @@ class Service:
         checked_context: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Run:
-        """`earlier` is as in `own_words`. `checked_context` and the runner's other `options` are not checked here."""
+        """Start a run, with only what the caller's role allows.
+
+        `earlier` is as in `user_input`. `checked_context` and the runner's other `options` are not checked here.
+        """
         user = caller.acting_for(user)
         for name, value in (("roles", roles), ("context", context or None), ("version", version)):
             if value is not None:
@@ -97,7 +100,7 @@ class Service:
         async with self.background.admitting(None if caller.is_admin else user):
             run = await self.runner.start(
                 workflow,
-                input if caller.is_admin else own_words(definition, input, earlier),
+                input if caller.is_admin else user_input(definition, input, earlier),
                 user=user,
                 thread=thread,
                 key=key,
@@ -110,7 +113,7 @@ class Service:
         return caller.view_of_run(run)
 
     def expect_follower(self, run_id: str) -> None:
-        """A model streams only if someone follows when it is asked, and a client takes a moment to come."""
+        """Follow a run until its client connects, since a model streams only if the run has a follower."""
 
         async def stand_in() -> None:
             async with self.runner.services.live.follow(run_id, tokens=True, stands_in=True):
@@ -121,7 +124,7 @@ class Service:
     async def run(self, caller: Caller, run_id: str, what: str = "run") -> Run:
         """A run that the caller may read."""
         run = await self._visible(caller, run_id)
-        await self.note(caller, what, {run.id: run.user})
+        await self.record_reads(caller, what, {run.id: run.user})
         return caller.view_of_run(run)
 
     async def events(self, caller: Caller, run_id: str, after: int = 0) -> list[Event]:
@@ -131,7 +134,7 @@ class Service:
         return [caller.view_of_event(run, event) for event in events]
 
     async def check_again(self, caller: Caller, run: Run, events: Sequence[Event]) -> None:
-        """A request for another group closes a run to a guest. Its items may have made one while it waited."""
+        """Raise `NotFound` if the run or its items have since made a request that the caller may not read."""
         if caller.is_guest(run) and any(event.type in ("request", "woke") for event in events):
             await self._visible(caller, run.id)
 
@@ -147,7 +150,7 @@ class Service:
         if before:
             await self._visible(caller, before)
         found = await self.runner.runs(user=user, before=before, **filters)
-        await self.note(caller, "list", {run.id: run.user for run in found})
+        await self.record_reads(caller, "list", {run.id: run.user for run in found})
         return [caller.view_of_run(run) for run in found]
 
     async def control(self, caller: Caller, run_id: str, verb: Control) -> Run:
@@ -159,7 +162,7 @@ class Service:
         return caller.view_of_run(await getattr(self.runner, verb)(run.id, by=caller.name, **options))
 
     async def undo(self, caller: Caller, run_id: str) -> Run:
-        """Returns the run that carries it out. A user who could undo her own payment could refund herself."""
+        """Returns the run that carries it out. Only an admin may, or a user could refund her own payment."""
         run = await self.run(caller, run_id)
         caller.need_admin("undo a run")
         return await self.runner.undo(run.id, by=caller.name, wait=False)
@@ -172,7 +175,7 @@ class Service:
 
     async def prompts(self, caller: Caller, run: Run, key: str | None) -> list[ModelCall]:
         caller.need_admin("read prompts, which hold the instructions and the user's memories")
-        await self.note(caller, "prompt", {run.id: run.user})
+        await self.record_reads(caller, "prompt", {run.id: run.user})
         return await self.runner.model_calls(run.id, key and searchable(key))
 
     def trouble(self, run: Run) -> str | None:
@@ -206,14 +209,14 @@ class Service:
     ) -> list[Request]:
         whose = caller.inbox(user)
         found = await self.read(lambda tx: listings.inbox(tx, whose, after, limit, search, caller.decider))
-        await self.note(caller, "inbox", {request.run_id: request.user for request in found})
+        await self.record_reads(caller, "inbox", {request.run_id: request.user for request in found})
         return [caller.view_of_request(request) for request in found]
 
     async def requests(self, caller: Caller, ids: list[str], what: str = "request") -> list[Request]:
         """Those of these requests that the caller may see."""
         found = await self.read(lambda tx: listings.some_requests(tx, caller.inbox(None), ids))
         found = [request for request in found if caller.may_read(request)]
-        await self.note(caller, what, {request.run_id: request.user for request in found})
+        await self.record_reads(caller, what, {request.run_id: request.user for request in found})
         return [caller.view_of_request(request) for request in found]
 
     async def request(self, caller: Caller, request_id: str) -> Request:
@@ -228,7 +231,7 @@ class Service:
         return await self.request(caller, request_id)
 
     async def need_to_decide(self, caller: Caller, request: Request, verb: str) -> None:
-        """A refusal goes on the audit trail."""
+        """Raise `Forbidden` unless the caller may decide the request. A refusal goes on the audit trail."""
         try:
             caller.need_to_decide(request)
         except Forbidden as error:
@@ -245,19 +248,19 @@ class Service:
 
     # Users
 
-    async def about(self, caller: Caller, user: str | None, what: str) -> str:
+    async def memory_owner(self, caller: Caller, user: str | None, what: str) -> str:
         """The user whose memories the caller is about to read."""
         user = caller.acting_for(user)
-        await self._note_user(caller, what, user)
+        await self._record_user_read(caller, what, user)
         return user
 
-    async def _note_user(self, caller: Caller, what: str, user: str) -> None:
+    async def _record_user_read(self, caller: Caller, what: str, user: str) -> None:
         if user != caller.name:
             check_name("user", user)
             await self.db.write(lambda tx: access_log.note_user(tx, caller.name, what, _period(), user), "read")
 
     async def memories(self, caller: Caller, user: str | None, query: str | None, limit: int) -> list[MemoryItem]:
-        user, memory = await self.about(caller, user, "memory"), self.runner.memory
+        user, memory = await self.memory_owner(caller, user, "memory"), self.runner.memory
         return await memory.search(user, query, limit) if query else (await memory.list(user))[::-1][:limit]
 
     async def delete_memory(self, caller: Caller, user: str | None, memory_id: str) -> None:
@@ -273,25 +276,25 @@ class Service:
 
     async def usage(self, caller: Caller, user: str | None, days: int) -> list[Day]:
         if (whose := caller.listing(user)) is not None:
-            await self._note_user(caller, "usage", whose)
+            await self._record_user_read(caller, "usage", whose)
         today = datetime.now(UTC).date()
-        kept: dict[date, Day] = self._for_now().setdefault("days", {}) if whose is None else {}
+        kept: dict[date, Day] = self._cache().setdefault("days", {}) if whose is None else {}
         wanted = [today - timedelta(back) for back in reversed(range(days))]
         fresh = await self.read(lambda tx: {day: listings.day(tx, whose, day) for day in wanted if day not in kept})
         found = kept | fresh
         kept |= {day: counted for day, counted in fresh.items() if day != today}
         return [found[day] for day in wanted]
 
-    async def note(self, caller: Caller, what: str, owners: Mapping[str, str | None]) -> None:
+    async def record_reads(self, caller: Caller, what: str, owners: Mapping[str, str | None]) -> None:
         """Record that the caller reads those of these runs that are others', before anything is shown."""
-        noted = self._for_now().setdefault((caller.name, what), set())
+        noted = self._cache().setdefault((caller.name, what), set())
         if new := [run_id for run_id, user in owners.items() if user != caller.name and run_id not in noted]:
             write = partial(access_log.note_runs, reader=caller.name, what=what, period=_period(), run_ids=new)
             await self.db.write(write, "read")
             noted.update(new)
 
-    def _for_now(self) -> dict[Any, Any]:
-        """What is kept for one period: the reads already recorded, and the totals of days that are over."""
+    def _cache(self) -> dict[Any, Any]:
+        """The reads already recorded, and the totals of days that are over. It is emptied after each period."""
         if self._period != _period():
             self._period, self._kept = _period(), {}
         return self._kept
@@ -321,3 +324,4 @@ async def _caller(request: HttpRequest) -> Caller:
 
 Served = Annotated[Service, Depends(_service)]
 Who = Annotated[Caller, Depends(_caller)]
+"""An endpoint's parameter of this type gets the caller whom the guard identified."""

@@ -48,5 +48,5 @@ async def of_run(
                 yield frame("message" if unnamed else event.type, data, str(event.seq) if event.seq else None)
         if not runner.is_closed:
             yield frame("end", {"run_id": run_id, "status": (await runner.get(run_id)).status})
-    except NotFound:  # A run that the caller may no longer read is told as one that is gone.
+    except NotFound:  # A run that the caller may no longer read is reported as erased.
         yield frame("end", {"run_id": run_id, "status": "erased"})

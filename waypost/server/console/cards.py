@@ -30,10 +30,10 @@ _Ids = Annotated[list[str] | None, Query(max_length=500)]
 
 @dataclass(frozen=True)
 class Shown:
-    """What a page that asks for itself again already shows.
+    """What a page already shows when its script refreshes it.
 
-    The requests that it has `seen` come back however they stand, so that it can say who decided.
-    A part whose version it `has` comes back empty, which spares reading that part's run.
+    The requests in `seen` are sent again even if they were decided, so that the page can say by whom.
+    A card or turn whose version is in `has` is sent empty, which saves reading its run.
     """
 
     seen: Sequence[str] = ()
@@ -57,8 +57,9 @@ class Said:
 
 @dataclass(frozen=True)
 class Card:
-    """`said` and `done` are the conversation and the calls before the request. `became` is its own call's outcome.
+    """A request as the console shows it.
 
+    `said` and `done` are the conversation and the calls before the request. `became` is its own call's outcome.
     After an edit under an `Approval` or an expiry, the request `successor` may have taken this one's place.
     Until then, `again` says how the caller can have an expired one asked again.
     """
@@ -86,7 +87,7 @@ async def cards_of(service: Service, caller: Caller, found: list[Request], shown
         found = found + await service.requests(caller, rest, "inbox")
     runs = await service.read(lambda tx: listings.some_runs(tx, [each.run_id for each in found]))
     cards = [Card(each, run, _version(caller, each, run)) for each in found if (run := runs.get(each.run_id))]
-    await service.note(caller, "run", {card.run.id: card.run.user for card in cards})
+    await service.record_reads(caller, "run", {card.run.id: card.run.user for card in cards})
 
     async def filled(card: Card) -> Card:
         try:
@@ -142,8 +143,8 @@ def _way_to_ask_again(caller: Caller, run: Run, entries: list[Entry]) -> Literal
         return None
     if run.status == "failed":
         return "resume"
-    is_a_models = any(each.kind == "model" for each in entries) and bool(run.user and run.messages)
-    return "message" if run.status == "completed" and is_a_models else None
+    has_model = any(each.kind == "model" for each in entries) and bool(run.user and run.messages)
+    return "message" if run.status == "completed" and has_model else None
 
 
 def _spoken(run: Run, messages: "Sequence[BaseMessage]", later: set[str | None]) -> list[Said]:

@@ -94,7 +94,7 @@ def _follow(request: Request, service: Service, run: Run) -> Response:
     return go_to(request, f"/chat/{run.id}")
 
 
-def _told(run: Run, reading: Reading) -> list[Entry]:
+def _chat_entries(run: Run, reading: Reading) -> list[Entry]:
     """The part of a run's timeline that belongs in a conversation."""
     # A message that a guard has masked comes again under the same id.
     latest = {each.ref: each for each in reading.entries if each.kind == "said"}
@@ -126,7 +126,7 @@ async def _turn(service: Service, caller: Caller, listed: Listed, on_page: Shown
     reading = Reading(await service.events(caller, listed.id))
     run = await service.run(caller, listed.id)
     waited_for = {each.id for each in run.pending}
-    return Turn(run.id, version, [each for each in _told(run, reading) if each.ref not in waited_for])
+    return Turn(run.id, version, [each for each in _chat_entries(run, reading) if each.ref not in waited_for])
 
 
 async def _chat_page(

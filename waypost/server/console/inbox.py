@@ -26,7 +26,7 @@ Action = Literal["approve", "edit", "reject", "answer", "resolve"]
 
 
 @dataclass(frozen=True)
-class Tried:
+class FailedDecision:
     """A decision that was not taken. `at` has the errors that belong to a field, by its id."""
 
     action: str
@@ -65,7 +65,7 @@ async def inbox(
 
 
 async def _request_page(
-    request: Request, service: Service, caller: Caller, request_id: str, status: int, tried: Tried | None
+    request: Request, service: Service, caller: Caller, request_id: str, status: int, tried: FailedDecision | None
 ) -> Response:
     cards = await cards_of(service, caller, [await service.request(caller, request_id)])
     return await page(request, "request.html", status, cards=cards, tried=tried)
@@ -85,7 +85,7 @@ async def decide(
         await _decide(service, caller, asked, action, form)
     except WaypostError as error:
         problem = problem_of(error)
-        tried = Tried(action, form, problem.detail, dict(error.at) if isinstance(error, Mistakes) else {})
+        tried = FailedDecision(action, form, problem.detail, dict(error.at) if isinstance(error, Mistakes) else {})
         return await _request_page(request, service, caller, asked.id, problem.status, tried)
     # Not back to the inbox, where the second half of a double click could land on the next request.
     return go_to(request, f"/requests/{asked.id}")
@@ -130,7 +130,7 @@ Selected = Annotated[list[str], Depends(_selected)]
 
 
 async def _several_page(
-    request: Request, service: Service, caller: Caller, ids: list[str], failed: dict[str, Tried]
+    request: Request, service: Service, caller: Caller, ids: list[str], failed: dict[str, FailedDecision]
 ) -> Response:
     cards = await cards_of(service, caller, [await service.request(caller, each) for each in ids])
     return await page(request, "several.html", 409 if failed else 200, cards=cards, failed=failed)
@@ -146,13 +146,13 @@ async def decide_several(
     action: Literal["approve", "reject"], request: Request, service: Served, caller: Who, ids: Selected, form: Form
 ) -> Response:
     """Each is decided on its own, so one that was settled meanwhile holds up no other."""
-    failed: dict[str, Tried] = {}
+    failed: dict[str, FailedDecision] = {}
     found = [await service.request(caller, each) for each in ids]
     for asked in found:
         try:
             await _decide(service, caller, asked, action, form)
         except WaypostError as error:
-            failed[asked.id] = Tried(action, form, problem_of(error).detail)
+            failed[asked.id] = FailedDecision(action, form, problem_of(error).detail)
     if all(caller.why_not_decide(each) and each.state == "open" for each in found):
         caller.need_to_decide(found[0])
     if failed:

@@ -67,7 +67,7 @@ async def memories(
 
 @router.get("/console/memories/forget")
 async def confirm_forgetting(request: Request, service: Served, caller: Who, user: str = "") -> Response:
-    user = await service.about(caller, user or None, "memory")
+    user = await service.memory_owner(caller, user or None, "memory")
     return await page(request, "forget.html", user=user, number=len(await service.runner.memory.list(user)))
 
 

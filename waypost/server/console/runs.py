@@ -76,7 +76,7 @@ async def runs(
     whose = caller.listing(user.strip() or None)
     search = Search(q.strip(), workflow, status=status, root=root, order="oldest" if root else "newest")
     found = await page_of(request, search, lambda *where: service.read(lambda tx: listings.runs(tx, whose, *where)))
-    await service.note(caller, "list", {run.id: run.user for run in found.rows})
+    await service.record_reads(caller, "list", {run.id: run.user for run in found.rows})
     return await page(
         request,
         "runs.html",
@@ -89,7 +89,7 @@ async def runs(
     )
 
 
-def _lit(diagram: "Graph", watched: Watched) -> list[str | None]:
+def _current_nodes(diagram: "Graph", watched: Watched) -> list[str | None]:
     """The workers that have a task, or else the node that the run is at."""
     if watched.run.status in ENDED:
         return []
@@ -110,7 +110,7 @@ async def _items(service: Service, caller: Caller, run: Run) -> list[Listed]:
         if (room := FIRST_ITEMS - len(found)) > 0:
             search = Search(status=status, root=run.id)
             found += await service.read(partial(listings.runs, user=whose, after=None, limit=room, search=search))
-    await service.note(caller, "list", {each.id: each.user for each in found})
+    await service.record_reads(caller, "list", {each.id: each.user for each in found})
     return found
 
 
@@ -120,7 +120,7 @@ async def one_run(run_id: str, request: Request, service: Served, caller: Who, o
     run, graph = watched.run, None
     if not run.undoes and (definition := await service.runner.code_for(run.id)):
         diagram = definition.diagram()
-        graph = Markup(graph_svg(diagram, *_lit(diagram, watched)))
+        graph = Markup(graph_svg(diagram, *_current_nodes(diagram, watched)))
     return await page(
         request,
         "run.html",

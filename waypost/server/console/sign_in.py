@@ -44,7 +44,7 @@ async def sign_in(
 async def go_to_provider(request: Request, service: Served, then: str = "") -> Response:
     provider = _provider(service)
     try:
-        begun = await provider.begin(_way_back(request, service))
+        begun = await provider.begin(_redirect_uri(request, service))
     except WaypostError as error:
         return _login_page(request, service, then, error)
     response = RedirectResponse(begun["url"], 303)
@@ -65,7 +65,7 @@ async def back_from_provider(
             raise Unauthorized("That sign-in took too long, or began in another browser. Sign in again.")
         if error or not code:
             raise Unauthorized(f"The identity provider did not sign you in ({shorten(error, 60) or 'no code'}).")
-        caller = await provider.finish(_way_back(request, service), code, kept["nonce"], kept["verifier"])
+        caller = await provider.finish(_redirect_uri(request, service), code, kept["nonce"], kept["verifier"])
         cookie = await service.credentials.sign_in_as(caller, provider.settings.issuer)
         response = _signed_in(request, service, cookie, then)
     except WaypostError as failure:
@@ -104,7 +104,7 @@ def _provider(service: Service) -> "Provider":
     return service.provider
 
 
-def _way_back(request: Request, service: Service) -> str:
+def _redirect_uri(request: Request, service: Service) -> str:
     root = service.settings.public_url or str(request.url.replace(path=request.scope.get("root_path", ""), query=""))
     return f"{root.rstrip('/')}/console/login/callback"
 

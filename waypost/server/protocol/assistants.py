@@ -15,7 +15,7 @@ from waypost.projects.project import ProjectGraph
 from waypost.records import moment
 from waypost.server.errors import Conflict
 from waypost.server.protocol import bodies, shapes
-from waypost.server.protocol.client import As, Client, contains, reply, selected
+from waypost.server.protocol.client import Client, ClientDep, contains, reply, selected
 from waypost.server.protocol.options import check_options, options_in
 from waypost.server.protocol.project_auth import Filter, passes
 from waypost.server.shapes import Body
@@ -146,7 +146,7 @@ async def _write(client: Client, id: str, work: Callable[[Tx], Assistant]) -> Re
 
 
 @router.post("/assistants")
-async def create_assistant(body: NewAssistant, client: As) -> Response:
+async def create_assistant(body: NewAssistant, client: ClientDep) -> Response:
     id = body.assistant_id or str(uuid4())
     blank: dict[str, Any] = {"config": {}, "context": {}, "metadata": {}, "description": None}
     value = {"assistant_id": id, "name": "Untitled", **blank, **body.model_dump(exclude_none=True, exclude_unset=True)}
@@ -168,7 +168,7 @@ async def create_assistant(body: NewAssistant, client: As) -> Response:
 
 
 @router.post("/assistants/search")
-async def search_assistants(body: AssistantSearch, client: As) -> Response:
+async def search_assistants(body: AssistantSearch, client: ClientDep) -> Response:
     found = [_shown(each) for each in await _matching(client, body)]
     found.sort(key=lambda each: each["assistant_id"])
     found.sort(key=lambda each: each[body.sort_by or "created_at"], reverse=body.sort_order != "asc")
@@ -178,17 +178,17 @@ async def search_assistants(body: AssistantSearch, client: As) -> Response:
 
 
 @router.post("/assistants/count")
-async def count_assistants(body: AssistantCount, client: As) -> int:
+async def count_assistants(body: AssistantCount, client: ClientDep) -> int:
     return len(await _matching(client, body))
 
 
 @router.get("/assistants/{assistant_id}")
-async def get_assistant(assistant_id: str, client: As) -> Response:
+async def get_assistant(assistant_id: str, client: ClientDep) -> Response:
     return reply(_shown(await _read(client, assistant_id)))
 
 
 @router.patch("/assistants/{assistant_id}")
-async def update_assistant(assistant_id: str, body: Changes, client: As) -> Response:
+async def update_assistant(assistant_id: str, body: Changes, client: ClientDep) -> Response:
     value = {"metadata": {}, **body.model_dump(exclude_none=True, exclude_unset=True)}
     owner = (await to_change(client, assistant_id, "update", value)).owner
 
@@ -209,14 +209,14 @@ def _current(tx: Tx, owner: str, id: str) -> Assistant:
 
 
 @router.post("/assistants/{assistant_id}/versions")
-async def list_assistant_versions(assistant_id: str, body: VersionSearch, client: As) -> Response:
+async def list_assistant_versions(assistant_id: str, body: VersionSearch, client: ClientDep) -> Response:
     held = await _read(client, assistant_id)
     found = await client.service.read(lambda tx: assistants.versions(tx, held.owner, held.id)) or [held]
     return reply(body.cut([_shown(each) for each in found if contains(each.metadata, body.metadata or {})]))
 
 
 @router.post("/assistants/{assistant_id}/latest")
-async def set_assistant_version(assistant_id: str, body: Version, client: As) -> Response:
+async def set_assistant_version(assistant_id: str, body: Version, client: ClientDep) -> Response:
     owner = (await to_change(client, assistant_id, "update", {"version": body.version, "metadata": {}})).owner
 
     def choose(tx: Tx) -> Assistant:
@@ -229,21 +229,23 @@ async def set_assistant_version(assistant_id: str, body: Version, client: As) ->
 
 
 @router.get("/assistants/{assistant_id}/graph")
-async def get_assistant_graph(assistant_id: str, client: As, xray: str = "false") -> Response:
+async def get_assistant_graph(assistant_id: str, client: ClientDep, xray: str = "false") -> Response:
     depth = int(xray) if xray.isdecimal() and len(xray) < 4 else xray.lower() == "true"
     return reply(shapes.drawing(await _definition(client, assistant_id), depth))
 
 
 @router.get("/assistants/{assistant_id}/schemas")
-async def get_assistant_schemas(assistant_id: str, client: As) -> Response:
+async def get_assistant_schemas(assistant_id: str, client: ClientDep) -> Response:
     return reply(shapes.schemas(await _definition(client, assistant_id)))
 
 
 @router.get("/assistants/{assistant_id}/subgraphs")
-async def get_assistant_subgraphs(assistant_id: str, client: As, recurse: bool = False) -> Response:
+async def get_assistant_subgraphs(assistant_id: str, client: ClientDep, recurse: bool = False) -> Response:
     return reply(shapes.subgraphs(await _definition(client, assistant_id), None, recurse))
 
 
 @router.get("/assistants/{assistant_id}/subgraphs/{namespace}")
-async def get_assistant_subgraph(assistant_id: str, namespace: str, client: As, recurse: bool = False) -> Response:
+async def get_assistant_subgraph(
+    assistant_id: str, namespace: str, client: ClientDep, recurse: bool = False
+) -> Response:
     return reply(shapes.subgraphs(await _definition(client, assistant_id), namespace, recurse))

@@ -72,7 +72,7 @@ async def opening(
 
 
 async def _check_passes_no_decision(client: Client, marks: list[Mark], mark: Mark, source: str) -> None:
-    """From behind a graph's own "Send the money?", a user could run the sending node again, or without an answer."""
+    """Refuse to go on from the middle of a run that needed a decision, or a user could skip it or use it twice."""
     service, runner = client.service, client.service.runner
     if source == "input" or (
         mark.parent_id and (await history.at(service, history.find(marks, mark.parent_id))).source == "input"
@@ -83,9 +83,9 @@ async def _check_passes_no_decision(client: Client, marks: list[Mark], mark: Mar
 
     def guards_a_node(request: Request) -> bool:
         """A tool needs no such care: its call is on the record, and asks before it runs again."""
-        is_hers = request.kind == "question" and request.workflow in client.caller.user_interrupts
-        is_a_tools = request.tool is not None and (request.tool in recorded or request.state != "approved")
-        return request.about in ("interrupt", "step") and not (is_hers or is_a_tools)
+        is_for_user = request.kind == "question" and request.workflow in client.caller.user_interrupts
+        is_about_a_tool = request.tool is not None and (request.tool in recorded or request.state != "approved")
+        return request.about in ("interrupt", "step") and not (is_for_user or is_about_a_tool)
 
     if start.kind == "update" or start.passes_breakpoint or any(map(guards_a_node, await runner.requests(mark.run_id))):
         raise Forbidden(

@@ -44,7 +44,7 @@ class Client:
         """The user's thread of this name, whatever the project's handlers say, and even if it is deleted."""
         thread = await self.service.read(lambda tx: threads.find(tx, thread_id(self.user, name)))
         if thread and thread.run_id:
-            await self.service.note(self.caller, "run", {thread.run_id: self.user})
+            await self.service.record_reads(self.caller, "run", {thread.run_id: self.user})
         return thread
 
     async def thread(self, name: str, action: str = "read", value: dict[str, Any] | None = None) -> Thread:
@@ -81,7 +81,7 @@ class Client:
     async def run(self, thread: str, run_id: str, action: str = "read", /, **value: Any) -> Run:
         """A run on a thread that the caller may do this to."""
         await self.thread(thread, action, {"run_id": run_id, **value})
-        run = await self.service.run(self.caller, run_id.partition(".")[0])  # A resumed leg has a number behind it.
+        run = await self.service.run(self.caller, run_id.partition(".")[0])  # Drop the suffix of `channels.leg_id`.
         if (run.user, run.thread) != (self.user, thread):
             raise NotFound(f"There is no run {shorten(run_id, 60)!r} that you can reach.")
         return run
@@ -109,7 +109,8 @@ async def _client(
     return Client(service, caller, user, getattr(request.state, "project_user", None), frozenset(request.headers))
 
 
-As = Annotated[Client, Depends(_client)]
+ClientDep = Annotated[Client, Depends(_client)]
+"""An endpoint's parameter of this type gets the `Client` of its HTTP request."""
 
 
 def reply(data: Any, headers: dict[str, str] | None = None) -> JSONResponse:

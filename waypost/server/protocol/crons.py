@@ -11,7 +11,7 @@ from waypost.errors import NotFound
 from waypost.plain import dumps, loads, plain, shorten
 from waypost.records import Schedule
 from waypost.server.protocol import bodies, launching
-from waypost.server.protocol.client import As, Client, contains, reply, selected
+from waypost.server.protocol.client import Client, ClientDep, contains, reply, selected
 from waypost.server.protocol.project_auth import passes
 from waypost.server.service import Service
 from waypost.server.shapes import Body, Moment
@@ -96,16 +96,16 @@ async def _save(client: Client, id: str, name: str | None, body: NewCron) -> Res
     run = bodies.NewRun.model_validate(body.model_dump(exclude=set(Timing.model_fields), exclude_unset=True))
     run.check()
     bodies.refuse((run.interrupt_before or run.interrupt_after, "a cron's breakpoints", "Compile them into the graph."))
-    order, _ = await launching.ordered(client, name, run)
+    spec, _ = await launching.checked_spec(client, name, run)
     thread = await client.thread(name) if name else None
     bodies.refuse((run.multitask_strategy == "rollback", "rollback in a cron", "Use interrupt."))
-    options = launching.options_for(client, thread, order, run.multitask_strategy or "enqueue", Start())
+    options = launching.options_for(client, thread, spec, run.multitask_strategy or "enqueue", Start())
     options["values"][_CRON] = dumps(plain(body.model_dump(exclude_unset=True))).encode()
     schedule = await client.service.runner.schedule(
         f"{_CRON}:{id}",
-        order.assistant.graph_id,
+        spec.assistant.graph_id,
         body.schedule,
-        input=order.body.input,
+        input=spec.body.input,
         timezone=body.timezone or "UTC",
         until=_NEVER if body.enabled is False else body.end_time,
         context=options.pop("checked_context"),
@@ -123,34 +123,34 @@ async def _matching(client: Client, body: CronCount) -> list[dict[str, Any]]:
 
 
 @router.post("/runs/crons")
-async def create_cron(body: NewCron, client: As) -> Response:
+async def create_cron(body: NewCron, client: ClientDep) -> Response:
     return await _save(client, str(uuid4()), None, body)
 
 
 @router.post("/threads/{thread_id}/runs/crons")
-async def create_thread_cron(thread_id: str, body: NewCron, client: As) -> Response:
+async def create_thread_cron(thread_id: str, body: NewCron, client: ClientDep) -> Response:
     return await _save(client, str(uuid4()), thread_id, body)
 
 
 @router.post("/runs/crons/search")
-async def search_crons(body: CronSearch, client: As) -> Response:
+async def search_crons(body: CronSearch, client: ClientDep) -> Response:
     found = await _matching(client, body)
     found.sort(key=lambda each: each.get(body.sort_by or "created_at") or "", reverse=body.sort_order != "asc")
     return reply([selected(each, body.select) for each in body.cut(found)])
 
 
 @router.post("/runs/crons/count")
-async def count_crons(body: CronCount, client: As) -> int:
+async def count_crons(body: CronCount, client: ClientDep) -> int:
     return len(await _matching(client, body))
 
 
 @router.get("/runs/crons/{cron_id}")
-async def get_cron(cron_id: str, client: As) -> Response:
+async def get_cron(cron_id: str, client: ClientDep) -> Response:
     return reply(_shown(await _find(client, cron_id, "read")))
 
 
 @router.patch("/runs/crons/{cron_id}")
-async def update_cron(cron_id: str, body: CronChanges, client: As) -> Response:
+async def update_cron(cron_id: str, body: CronChanges, client: ClientDep) -> Response:
     held = await _find(client, cron_id, "update")
     changed = _sent(held) | body.model_dump(exclude_unset=True)
     changed["metadata"] = _shown(held)["metadata"] | (body.metadata or {})
@@ -158,7 +158,7 @@ async def update_cron(cron_id: str, body: CronChanges, client: As) -> Response:
 
 
 @router.delete("/runs/crons/{cron_id}", status_code=204)
-async def delete_cron(cron_id: str, client: As) -> None:
+async def delete_cron(cron_id: str, client: ClientDep) -> None:
     held = await _find(client, cron_id, "delete")
     client.caller.need_admin("delete a cron")
     await client.service.runner.unschedule(held.name)

@@ -11,7 +11,7 @@ from waypost.errors import Forbidden, NotFound, describe
 from waypost.memory.store import delete_expired
 from waypost.server.protocol import crons
 from waypost.server.protocol.assistants import to_change
-from waypost.server.protocol.client import As, Client
+from waypost.server.protocol.client import Client, ClientDep
 from waypost.server.service import Service
 from waypost.storage import assistants, memories, threads
 from waypost.storage.database import Tx
@@ -36,7 +36,7 @@ async def delete(client: Client, thread: Thread) -> None:
 
 
 @router.delete("/assistants/{assistant_id}", status_code=204)
-async def delete_assistant(assistant_id: str, client: As, delete_threads: bool = False) -> None:
+async def delete_assistant(assistant_id: str, client: ClientDep, delete_threads: bool = False) -> None:
     """`delete_threads` reaches those of the caller's own threads that they may delete, and no other user's."""
     owner = (await to_change(client, assistant_id, "delete", {})).owner
     for thread in await client.service.read(lambda tx: threads.of_user(tx, client.user)) if delete_threads else ():

@@ -28,7 +28,7 @@ ORIGIN = "00000000-1"
 
 @dataclass(frozen=True)
 class Mark:
-    """Where a state lies. `position` is its run's on the thread, and `checkpoint` is what a branch begins from."""
+    """The address of a state. `position` is its run's place on the thread. A branch begins from `checkpoint`."""
 
     id: str
     parent_id: str | None
@@ -42,7 +42,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`said` has the ids of its messages, which a graph may keep out of the `values` that it shows."""
+    """A thread's state at one moment. `said` has the ids of its messages, even those that `values` leaves out."""
 
     id: str
     parent_id: str | None
@@ -106,7 +106,7 @@ def _last_id(found: list[Mark]) -> str:
 
 
 def find(found: list[Mark], checkpoint_id: str) -> Mark:
-    """The id of a state that waits has its pauses behind a tilde."""
+    """The mark with this id. A waiting state's id has a suffix from `states.pin_of`, which is ignored."""
     id = checkpoint_id.partition("~")[0]
     origin = Mark(ORIGIN, None, "", 0, -2, branches.EMPTY, is_last=True)
     if (mark := next((each for each in (*found, origin) if each.id == id), None)) is None:

@@ -23,7 +23,7 @@ LOCAL_UIS = tuple(f"http://{host}:{port}" for host in ("localhost", "127.0.0.1")
 
 
 class Hosting:
-    """It changes nothing for a runner whose workflows are no project's."""
+    """Applies the project's settings to the app. It does nothing if no workflow comes from a project."""
 
     def __init__(self, service: Service, authenticate: Authenticate | None) -> None:
         self.authenticate = authenticate
@@ -67,7 +67,7 @@ class Hosting:
             name for name in ("assistants", "threads", "runs", "store") if getattr(self._http, f"disable_{name}")
         )
         if closed:
-            app.add_middleware(_Without, closed)
+            app.add_middleware(_DisabledRoutes, closed)
         if own := self._own_app:
             lifespan = app.router.lifespan_context
 
@@ -78,12 +78,12 @@ class Hosting:
                     yield state
 
             app.router.lifespan_context = both
-            app.add_middleware(_Behind, own, app)
+            app.add_middleware(_BehindProjectApp, own, app)
         if prefix := self._http.mount_prefix.rstrip("/"):
-            app.add_middleware(_Under, prefix)
+            app.add_middleware(_UnderPrefix, prefix)
 
 
-class _Without:
+class _DisabledRoutes:
     """Answers 404 for the groups of endpoints that a project has switched off."""
 
     def __init__(self, app: ASGIApp, closed: tuple[str, ...]) -> None:
@@ -96,7 +96,7 @@ class _Without:
         await (refusal.as_json() if group in self._closed else self._app)(scope, receive, send)
 
 
-class _Behind:
+class _BehindProjectApp:
     """Sends every request through the project's own app, whose last route leads on to Waypost."""
 
     def __init__(self, app: ASGIApp, own: Starlette, waypost: FastAPI) -> None:
@@ -111,7 +111,7 @@ class _Behind:
         await (self._app if scope["type"] == "lifespan" else self._own)(scope, receive, send)
 
 
-class _Under:
+class _UnderPrefix:
     """Serves everything below a prefix as well, so that health checks keep their usual paths."""
 
     def __init__(self, app: ASGIApp, prefix: str) -> None:

@@ -40,7 +40,7 @@ class Launched:
 
 
 @dataclass(frozen=True)
-class Order:
+class RunSpec:
     """A client's request for a run, as the project's handler left it."""
 
     body: NewRun
@@ -53,19 +53,19 @@ class Order:
 async def launch(client: Client, name: str | None, body: NewRun) -> Launched:
     """Without a name, on a new thread."""
     body.check()
-    order, demanded = await ordered(client, name, body)
+    spec, demanded = await checked_spec(client, name, body)
     if name and ((found := await client.find(name)) or body.if_not_exists != "create"):
-        return await _launch(client, reachable(found, name, demanded), order)
+        return await _launch(client, reachable(found, name, demanded), spec)
     lifetime = Lifetime(ttl=1) if name is None and body.on_completion == "delete" else None
-    thread = await client.create_thread(name or str(uuid4()), order.body.metadata or {}, "do_nothing", lifetime)
+    thread = await client.create_thread(name or str(uuid4()), spec.body.metadata or {}, "do_nothing", lifetime)
     try:
-        return await _launch(client, thread, order)
+        return await _launch(client, thread, spec)
     except WaypostError:
         await client.service.db.write(lambda tx: threads.delete_if_empty(tx, thread.id), "thread")
         raise
 
 
-async def ordered(client: Client, name: str | None, body: NewRun) -> tuple[Order, Any]:
+async def checked_spec(client: Client, name: str | None, body: NewRun) -> tuple[RunSpec, Any]:
     """Check what is asked for. The second value is what the project's handler demands of the thread."""
     assistant = await assistants.for_run(client, body.assistant_id)
     kwargs: dict[str, Any] = {"config": {"configurable": {}}, "context": {}} | body.model_dump(exclude_none=True)
@@ -75,40 +75,40 @@ async def ordered(client: Client, name: str | None, body: NewRun) -> tuple[Order
     demanded = await client.allow("threads", "create_run", value)
     kwargs = value["kwargs"]
     left = options.options_in(kwargs.get("config"), kwargs.get("context"))
-    # What the handler put there is the project's own word.
+    # Only what the caller sent is checked. What the project's handler put there is trusted.
     own = {key: each for key, each in left.items() if key in sent and sent[key] == each}
     changes = {"metadata": plain(value["metadata"]), "input": javascript.adapted(kwargs.get("input"))}
     handled = body.model_copy(update=changes | {"context": kwargs.get("context")})
     config = options.config_of(client, assistant, handled, plain(body.metadata or {}))
-    return Order(handled, assistant, options.for_run(client, assistant, own) | left, own, config), demanded
+    return RunSpec(handled, assistant, options.for_run(client, assistant, own) | left, own, config), demanded
 
 
-async def _launch(client: Client, thread: Thread, order: Order) -> Launched:
-    service, body, run_id = client.service, order.body, thread.run_id
+async def _launch(client: Client, thread: Thread, spec: RunSpec) -> Launched:
+    service, body, run_id = client.service, spec.body, thread.run_id
     command = body.command or Command()
     if body.ends_pause:
         run = await resolve(client, thread)
         return Launched(run, (await service.read(lambda tx: find_run(tx, run.id)))["events"], is_resolved=True)
     if command.resume is not None:
-        return await _resume(client, thread, order)
+        return await _resume(client, thread, spec)
     if command.goto or command.update:
         client.caller.need_admin("send a command's goto or update")
-        return await _start(client, thread, order, Start("go_on", goto=command.goto), command.update)
+        return await _start(client, thread, spec, Start("go_on", goto=command.goto), command.update)
     if body.input is None:
-        return await _go_on(client, thread, order)
+        return await _go_on(client, thread, spec)
     # A parent that resumes runs its node again, which sends the input again. That must not do the work twice.
     call = body.parent_call if body.parent_resumes and run_id else None
     if call and (begun := await service.read(lambda tx: threads.run_with(tx, thread.id, "parent_call", call))):
         return Launched(await service.run(client.caller, begun))
-    return await _start(client, thread, order, Start(), body.input)
+    return await _start(client, thread, spec, Start(), body.input)
 
 
-async def _resume(client: Client, thread: Thread, order: Order) -> Launched:
+async def _resume(client: Client, thread: Thread, spec: RunSpec) -> Launched:
     if thread.run_id is None:
         raise Conflict("This thread has no run to resume. Send an input.")
-    await _check_same(client.service, thread.run_id, order)
-    modes = _modes_to_keep(client.service, order)
-    return Launched(*await resuming.resume(client, thread, thread.run_id, order.body, modes))
+    await _check_same(client.service, thread.run_id, spec)
+    modes = _modes_to_keep(client.service, spec)
+    return Launched(*await resuming.resume(client, thread, thread.run_id, spec.body, modes))
 
 
 async def resolve(client: Client, thread: Thread) -> Run:
@@ -128,18 +128,18 @@ async def asked_of(service: Service, run_id: str) -> dict[str, Any]:
     return await service.read(look)
 
 
-async def _check_same(service: Service, run_id: str, order: Order) -> None:
+async def _check_same(service: Service, run_id: str, spec: RunSpec) -> None:
     """A resume goes on with the same run. Clients repeat its options, and may not change them."""
     row = await service.read(lambda tx: find_run(tx, run_id))
-    if row["workflow"] != order.assistant.graph_id:
+    if row["workflow"] != spec.assistant.graph_id:
         raise Conflict(f"This thread's run is of the assistant {row['workflow']}. Send the resume to that one.")
     held = loads(row["context"]) | (await asked_of(service, run_id)).get("options", {})
-    if changed := [key for key, value in order.own_options.items() if held.get(key) != value]:
+    if changed := [key for key, value in spec.own_options.items() if held.get(key) != value]:
         raise Unsupported(f"A run keeps the options that it started with. Send the resume without {changed[0]!r}.")
 
 
-async def _start(client: Client, thread: Thread, order: Order, start: Start, input: Any) -> Launched:
-    service, body, assistant = client.service, order.body, order.assistant
+async def _start(client: Client, thread: Thread, spec: RunSpec, start: Start, input: Any) -> Launched:
+    service, body, assistant = client.service, spec.body, spec.assistant
     definition = service.workflow(assistant.graph_id)
     if body.interrupt_before or body.interrupt_after:
         refuse((not isinstance(definition, Workflow), "an agent's breakpoints", "Give its tools approval=True."))
@@ -155,14 +155,14 @@ async def _start(client: Client, thread: Thread, order: Order, start: Start, inp
         opening.input,
         earlier=opening.earlier,
         at=datetime.now(UTC) + timedelta(seconds=body.after_seconds) if body.after_seconds else None,
-        **options_for(client, thread, order, strategy, opening.start),
+        **options_for(client, thread, spec, strategy, opening.start),
     )
     if body.wants_tokens:
         service.expect_follower(run.id)
 
     def note(tx: Tx) -> None:
         threads.add_metadata(tx, thread, {"graph_id": assistant.graph_id, "assistant_id": assistant.id})
-        # Behind another run, its first pause could meet a resume for that run which is still on its way.
+        # A run that queues gets no ticket: a late resume for the run before it could decide its first pause.
         if thread.status in (None, *ENDED) or (thread.status not in GOING and strategy != "enqueue"):
             tickets.began(tx, client, thread, run.id)
 
@@ -171,46 +171,46 @@ async def _start(client: Client, thread: Thread, order: Order, start: Start, inp
     return Launched(run)
 
 
-def options_for(client: Client, thread: Thread | None, order: Order, strategy: str, start: Start) -> dict[str, Any]:
-    """What `Service.start` takes for this order, besides its input."""
-    body, assistant = order.body, order.assistant
+def options_for(client: Client, thread: Thread | None, spec: RunSpec, strategy: str, start: Start) -> dict[str, Any]:
+    """What `Service.start` takes for this spec, besides its input."""
+    body, assistant = spec.body, spec.assistant
     asked = body.model_dump(include={"metadata", "stream_mode", "stream_subgraphs"})
-    asked |= {"assistant_id": assistant.id, "options": order.options, "strategy": strategy}
-    values = {ASKED: dumps(asked).encode(), CONFIG_VALUE: dumps(order.config).encode()}
+    asked |= {"assistant_id": assistant.id, "options": spec.options, "strategy": strategy}
+    values = {ASKED: dumps(asked).encode(), CONFIG_VALUE: dumps(spec.config).encode()}
     named = {**assistant.fields["context"], **(body.context or {})}
     return {
         "user": client.user,
         "thread": thread.name if thread else None,
-        "checked_context": options.context_of(client.service.workflow(assistant.graph_id), order.options, named),
-        "configurable": options.configurable_of(client, assistant, thread, order.options),
+        "checked_context": options.context_of(client.service.workflow(assistant.graph_id), spec.options, named),
+        "configurable": options.configurable_of(client, assistant, thread, spec.options),
         "start": None if start == Start() else start,
         "if_busy": IF_BUSY[strategy],
-        "stream_mode": _modes_to_keep(client.service, order),
+        "stream_mode": _modes_to_keep(client.service, spec),
         "values": values | ({"parent_call": body.parent_call} if body.parent_call else {}),
     }
 
 
-def _modes_to_keep(service: Service, order: Order) -> list[str]:
+def _modes_to_keep(service: Service, spec: RunSpec) -> list[str]:
     """A client may join later in any mode, and may branch from any step. Only subgraphs are kept on request."""
-    modes = service.workflow(order.assistant.graph_id).stream_modes
-    return [mode for mode in modes if mode != SUBGRAPHS or order.body.stream_subgraphs]
+    modes = service.workflow(spec.assistant.graph_id).stream_modes
+    return [mode for mode in modes if mode != SUBGRAPHS or spec.body.stream_subgraphs]
 
 
-async def _go_on(client: Client, thread: Thread, order: Order) -> Launched:
+async def _go_on(client: Client, thread: Thread, spec: RunSpec) -> Launched:
     """With no input: pass a breakpoint, try a failed run again, or go on from a checkpoint, as a regenerate does."""
-    service, body = client.service, order.body
+    service, body = client.service, spec.body
     state = await state_of(service, client.caller, thread.run_id) if thread.run_id else None
     if state and (body.named_checkpoint or "").partition("~")[0] in ("", state.snapshot and state.snapshot.id):
         run = state.run
-        if run.status == "waiting" and {request.about for request in run.pending} == {"step"}:
+        if run.status == "waiting" and {each.about for each in run.pending} == {"step"}:
             approval = Command(resume={"decisions": [{"type": "approve"}] * len(run.pending)})
-            return await _resume(client, thread, replace(order, body=body.model_copy(update={"command": approval})))
+            return await _resume(client, thread, replace(spec, body=body.model_copy(update={"command": approval})))
         if run.status in ("failed", "paused"):
             if body.wants_tokens:
                 service.expect_follower(run.id)
-            modes = _modes_to_keep(service, order)
+            modes = _modes_to_keep(service, spec)
             await service.runner.services.store.change(run.id, lambda held: held.keep_modes(modes), "metadata")
             return Launched(await service.control(client.caller, run.id, "resume"), state.seq)
         if run.status not in ENDED:
             raise InvalidInput("The run has no input. Send one, or a command with a resume.")
-    return await _start(client, thread, order, Start("go_on", passes_breakpoint=client.caller.is_admin), None)
+    return await _start(client, thread, spec, Start("go_on", passes_breakpoint=client.caller.is_admin), None)

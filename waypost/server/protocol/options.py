@@ -13,14 +13,14 @@ from waypost.server.protocol.client import Client
 from waypost.storage.assistants import SHARED, Assistant
 from waypost.storage.threads import Thread
 
-_SERVERS = ("thread_id", "run_id", "assistant_id", "graph_id")
-_SERVERS_PREFIXES = ("__", "checkpoint_", "langgraph_")
+_RESERVED = ("thread_id", "run_id", "assistant_id", "graph_id")
+_RESERVED_PREFIXES = ("__", "checkpoint_", "langgraph_")
 
 
 def options_in(config: Mapping[str, Any] | None, context: Mapping[str, Any] | None) -> dict[str, Any]:
-    """LangGraph's server shows a graph the same values both ways. What only a server may say is left out."""
+    """LangGraph's server shows a graph the same values both ways. Keys that the server sets are left out."""
     given = {**((config or {}).get("configurable") or {}), **(context or {})}
-    return {k: plain(v) for k, v in given.items() if k not in _SERVERS and not k.startswith(_SERVERS_PREFIXES)}
+    return {k: plain(v) for k, v in given.items() if k not in _RESERVED and not k.startswith(_RESERVED_PREFIXES)}
 
 
 def check_options(client: Client, options: Mapping[str, Any]) -> None:

@@ -33,7 +33,7 @@ _PARAMETERS: dict[str, Callable[[Request], Any]] = {
 
 
 class ProjectAuth:
-    """It identifies callers only for `routes`, since no handler guards Waypost's own API or its console."""
+    """Identifies callers by the project's function, only for `routes`: its handlers do not guard Waypost's API."""
 
     def __init__(self, auth: Any, where: str, routes: Sequence[BaseRoute]) -> None:
         if not isinstance(auth, Auth):

@@ -25,7 +25,7 @@ async def resume(client: Client, thread: Thread, run_id: str, body: NewRun, mode
         if named and "~" in named:
             doubt = None if named.endswith(pin_of([pause.id for pause in pauses.pauses_of(pending)])) else doubt
         elif named is None or (newest is not None and named == newest["id"]):
-            doubt = tickets.doubt_about(tx, client, thread, body, pending)
+            doubt = tickets.why_ambiguous(tx, client, thread, body, pending)
         return pending, doubt
 
     pending, doubt = await service.read(look)

@@ -16,7 +16,7 @@ from waypost.plain import dumps
 from waypost.records import ENDED, Run
 from waypost.server import shapes, streams
 from waypost.server.protocol import bodies, states, updating
-from waypost.server.protocol.client import As, Client, reply, selected
+from waypost.server.protocol.client import Client, ClientDep, reply, selected
 from waypost.server.protocol.launching import ASKED, Launched, asked_of, launch
 from waypost.server.protocol.streaming import Place, Waiting, of_run, place_of, waited
 
@@ -67,7 +67,7 @@ async def _roll_back(client: Client, run: Run) -> None:
     await _hide(client, run.id)
 
 
-async def _or_cancel(client: Client, run_id: str, parts: AsyncIterator[T]) -> AsyncIterator[T]:
+async def _cancel_on_disconnect(client: Client, run_id: str, parts: AsyncIterator[T]) -> AsyncIterator[T]:
     """Cancel the run if the client goes while it is working, which is how a chat UI's Stop button reaches it."""
     service = client.service
 
@@ -90,13 +90,13 @@ def _stream(
 ) -> Response:
     query = urlencode({"stream_mode": modes, "after": launched.after, "subgraphs": subgraphs}, doseq=True)
     frames = of_run(client, launched, modes, subgraphs, last)
-    frames = _or_cancel(client, launched.run.id, frames) if cancels else frames
+    frames = _cancel_on_disconnect(client, launched.run.id, frames) if cancels else frames
     return streams.respond(frames, _locations(launched.run, f"/stream?{query}"))
 
 
 def _wait(client: Client, launched: Launched, cancels: bool) -> Response:
     parts = waited(client, launched)
-    parts = _or_cancel(client, launched.run.id, parts) if cancels else parts
+    parts = _cancel_on_disconnect(client, launched.run.id, parts) if cancels else parts
     return Waiting(parts, _locations(launched.run, "/join"))
 
 
@@ -110,13 +110,13 @@ _ON_THREAD = {"parameters": [{"name": "thread_id", "in": "path", "required": Tru
 
 @router.post("/runs", name="create_run_without_thread")
 @router.post("/threads/{thread_id}/runs", openapi_extra=_ON_THREAD)
-async def create_run(thread: MaybeThread, body: bodies.NewRun, client: As) -> Response:
+async def create_run(thread: MaybeThread, body: bodies.NewRun, client: ClientDep) -> Response:
     run = (await launch(client, thread, body)).run
     return reply(await _shown(client, run), _locations(run, None))
 
 
 @router.post("/runs/batch")
-async def create_runs(body: Annotated[list[bodies.NewRun], Body(max_length=100)], client: As) -> Response:
+async def create_runs(body: Annotated[list[bodies.NewRun], Body(max_length=100)], client: ClientDep) -> Response:
     """Each on a new thread. If one is refused, those before it are cancelled."""
     for each in body:
         each.check()
@@ -133,7 +133,7 @@ async def create_runs(body: Annotated[list[bodies.NewRun], Body(max_length=100)]
 
 @router.post("/runs/stream", name="stream_new_run_without_thread", response_class=EventSourceResponse)
 @router.post("/threads/{thread_id}/runs/stream", openapi_extra=_ON_THREAD, response_class=EventSourceResponse)
-async def stream_new_run(thread: MaybeThread, body: bodies.NewRun, client: As) -> Response:
+async def stream_new_run(thread: MaybeThread, body: bodies.NewRun, client: ClientDep) -> Response:
     launched = await launch(client, thread, body)
     return _stream(
         client,
@@ -147,12 +147,12 @@ async def stream_new_run(thread: MaybeThread, body: bodies.NewRun, client: As) -
 
 @router.post("/runs/wait", name="wait_for_new_run_without_thread")
 @router.post("/threads/{thread_id}/runs/wait", openapi_extra=_ON_THREAD)
-async def wait_for_new_run(thread: MaybeThread, body: bodies.NewRun, client: As) -> Response:
+async def wait_for_new_run(thread: MaybeThread, body: bodies.NewRun, client: ClientDep) -> Response:
     return _wait(client, await launch(client, thread, body), body.on_disconnect == "cancel")
 
 
 @router.post("/runs/cancel", status_code=204)
-async def cancel_runs(body: Cancelling, client: As, action: Action = "interrupt") -> None:
+async def cancel_runs(body: Cancelling, client: ClientDep, action: Action = "interrupt") -> None:
     """The named runs of a thread, or all of the user's that have this status."""
     if body.thread_id and body.run_ids and not body.status:
         runs = [await client.run(body.thread_id, id, "update", action=action) for id in body.run_ids]
@@ -174,7 +174,7 @@ async def cancel_runs(body: Cancelling, client: As, action: Action = "interrupt"
 @router.get("/threads/{thread_id}/runs")
 async def list_thread_runs(
     thread_id: str,
-    client: As,
+    client: ClientDep,
     status: str | None = None,
     limit: Annotated[bodies.Limit, Query()] = 10,
     offset: Annotated[bodies.Offset, Query()] = 0,
@@ -189,7 +189,7 @@ async def list_thread_runs(
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}")
-async def get_thread_run(thread_id: str, run_id: str, client: As) -> Response:
+async def get_thread_run(thread_id: str, run_id: str, client: ClientDep) -> Response:
     run = await client.run(thread_id, run_id)
     if await _is_hidden(client, run):
         raise NotFound(f"Run {run.id} was deleted. `waypost show {run.id}` still has its record.")
@@ -197,7 +197,7 @@ async def get_thread_run(thread_id: str, run_id: str, client: As) -> Response:
 
 
 @router.delete("/threads/{thread_id}/runs/{run_id}", status_code=204)
-async def delete_thread_run(thread_id: str, run_id: str, client: As) -> None:
+async def delete_thread_run(thread_id: str, run_id: str, client: ClientDep) -> None:
     """It is cancelled, and hidden from clients. Its record stays, since its thread's state stands on it."""
     run = await client.run(thread_id, run_id, "delete")
     if run.status not in ENDED:
@@ -212,7 +212,9 @@ async def _to_join(client: Client, thread: str, run_id: str, cancels: bool) -> R
 
 
 @router.get("/threads/{thread_id}/runs/{run_id}/join")
-async def join_thread_run(thread_id: str, run_id: str, client: As, cancel_on_disconnect: bool = False) -> Response:
+async def join_thread_run(
+    thread_id: str, run_id: str, client: ClientDep, cancel_on_disconnect: bool = False
+) -> Response:
     run = await _to_join(client, thread_id, run_id, cancel_on_disconnect)
     return _wait(client, Launched(run), cancel_on_disconnect)
 
@@ -221,7 +223,7 @@ async def join_thread_run(thread_id: str, run_id: str, client: As, cancel_on_dis
 async def stream_thread_run(
     thread_id: str,
     run_id: str,
-    client: As,
+    client: ClientDep,
     stream_mode: Annotated[list[str] | None, Query()] = None,
     after: Annotated[bodies.Offset, Query()] = 0,
     subgraphs: bool | None = None,
@@ -236,7 +238,7 @@ async def stream_thread_run(
 
 
 @router.post("/threads/{thread_id}/runs/{run_id}/cancel", status_code=204)
-async def cancel_thread_run(thread_id: str, run_id: str, client: As, action: Action = "interrupt") -> None:
+async def cancel_thread_run(thread_id: str, run_id: str, client: ClientDep, action: Action = "interrupt") -> None:
     run = await client.run(thread_id, run_id, "update", action=action)
     if action == "rollback":
         await _roll_back(client, run)

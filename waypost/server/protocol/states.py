@@ -29,7 +29,7 @@ _THREAD_STATUS = dict.fromkeys(GOING, "busy") | {"waiting": "interrupted", "paus
 class State:
     """A run as it stood at its event number `seq`, or a little later.
 
-    It `is_unkept` if it is a graph's that no client has followed, so that only its newest state is known.
+    `is_unkept` is true of a graph's run that no client started. Such a run keeps only its newest checkpoint.
     """
 
     run: Run
@@ -82,6 +82,7 @@ def thread_status(status: str | None) -> str:
 
 
 def pin_of(pause_ids: list[str]) -> str:
+    """The suffix that ties a checkpoint's id to these pauses."""
     return f"~{digest(pause_ids, size=6)}" if pause_ids else ""
 
 
@@ -115,9 +116,7 @@ def checkpoint(thread: str, checkpoint_id: str | None) -> dict[str, Any]:
 def as_thread_state(
     thread: Thread, snapshot: Snapshot | None, of_run: dict[str, Any], head: State | None
 ) -> dict[str, Any]:
-    """`of_run` is the metadata of its run. `head` is given for the state that the thread stands at, whose run says
-    what is due and what waits.
-    """
+    """LangGraph's `ThreadState`. `of_run` is its run's metadata. `head` is given only for the thread's newest state."""
     tasks, interrupts = snapshot.tasks if snapshot else [], head.interrupts if head else []
     if head and head.run.status == "cancelled":
         tasks = []

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from waypost.memory.store import MemoryStore
 from waypost.server.protocol import bodies
-from waypost.server.protocol.client import As, Client, reply
+from waypost.server.protocol.client import Client, ClientDep, reply
 from waypost.server.shapes import Body
 
 router = APIRouter(tags=["LangGraph"])
@@ -52,32 +52,32 @@ async def _allowed(client: Client, action: str, namespace: list[str] | None, **r
 
 
 async def _do(client: Client, op: Op) -> Any:
-    user = await client.service.about(client.caller, client.user, "memory")
+    user = await client.service.memory_owner(client.caller, client.user, "memory")
     (result,) = await MemoryStore(client.service.runner.memory, user).abatch([op])
     return result
 
 
 @router.put("/store/items", status_code=204)
-async def put_store_item(body: NewItem, client: As) -> None:
+async def put_store_item(body: NewItem, client: ClientDep) -> None:
     call = await _allowed(client, "put", body.namespace, **body.model_dump(exclude={"namespace"}))
     await _do(client, PutOp(call["namespace"], call["key"], call["value"], call["index"], call["ttl"]))
 
 
 @router.get("/store/items")
-async def get_store_item(namespace: str, key: str, client: As, refresh_ttl: bool = True) -> Response:
+async def get_store_item(namespace: str, key: str, client: ClientDep, refresh_ttl: bool = True) -> Response:
     call = await _allowed(client, "get", namespace.split("."), key=key)
     item = await _do(client, GetOp(call["namespace"], call["key"], refresh_ttl))
     return reply(item and item.dict())
 
 
 @router.delete("/store/items", status_code=204)
-async def delete_store_item(body: Address, client: As) -> None:
+async def delete_store_item(body: Address, client: ClientDep) -> None:
     call = await _allowed(client, "delete", body.namespace, key=body.key)
     await _do(client, PutOp(call["namespace"], call["key"], None))
 
 
 @router.post("/store/items/search")
-async def search_store_items(body: ItemSearch, client: As) -> Response:
+async def search_store_items(body: ItemSearch, client: ClientDep) -> Response:
     given = body.model_dump(exclude={"namespace_prefix"}) | {"refresh_ttl": body.refresh_ttl is not False}
     call = await _allowed(client, "search", body.namespace_prefix, **given)
     found = await _do(client, SearchOp(call["namespace"], **{name: call[name] for name in given}))
@@ -85,7 +85,7 @@ async def search_store_items(body: ItemSearch, client: As) -> Response:
 
 
 @router.post("/store/namespaces")
-async def list_store_namespaces(body: NamespaceSearch, client: As) -> Response:
+async def list_store_namespaces(body: NamespaceSearch, client: ClientDep) -> Response:
     call = await _allowed(client, "list_namespaces", body.prefix, **body.model_dump(exclude={"prefix"}))
     ends = (MatchCondition("prefix", call["namespace"]), MatchCondition("suffix", tuple(call["suffix"] or ())))
     op = ListNamespacesOp(ends, call["max_depth"], call["limit"], call["offset"])

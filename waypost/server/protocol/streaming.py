@@ -67,7 +67,7 @@ async def of_run(
     try:
         async with aclosing(Feed(client, run, after, wanted_by(asked, subgraphs)).parts()) as parts:
             async for part in parts:
-                # One who has had only `metadata` is told how the run stands, though nothing has happened since.
+                # A client that has had only `metadata` gets the run's last frames, even if they are not new.
                 is_news = part.kind == "stopped" and last[1] == _AFTER_ALL
                 for each in (frames := unsent(modes, part, part.seq, (0, 0) if is_news else last)):
                     yield each

@@ -14,7 +14,7 @@ from waypost.server import streams
 from waypost.server.errors import Conflict, problem_of
 from waypost.server.protocol import bodies, pauses
 from waypost.server.protocol.channels import Channels, Subscription
-from waypost.server.protocol.client import As, Client, reachable, reply
+from waypost.server.protocol.client import Client, ClientDep, reachable, reply
 from waypost.server.protocol.feed import Wanted
 from waypost.server.protocol.launching import asked_of, launch
 from waypost.server.protocol.modes import Modes
@@ -27,7 +27,7 @@ from waypost.storage.runs import find_run
 router = APIRouter(tags=["LangGraph"])
 
 _KEPT = {"stream_mode": ["values", "messages-tuple"], "stream_subgraphs": True}
-"""A command does not say what its client will listen to."""
+"""What a command's run keeps for streams, since a command does not say which its client will listen to."""
 
 
 class Command(Body):
@@ -70,7 +70,7 @@ async def _respond(client: Client, name: str, params: dict[str, Any]) -> dict[st
 
 
 @router.post("/threads/{thread_id}/commands")
-async def send_thread_command(thread_id: str, body: Command, client: As) -> Response:
+async def send_thread_command(thread_id: str, body: Command, client: ClientDep) -> Response:
     """A command that is refused is answered with the status 200 and an error, whose message clients show."""
 
     def refusal(code: str, message: str) -> Response:
@@ -100,7 +100,7 @@ def _through(tx: Tx, thread: threads.Thread | None) -> int:
 
 
 @router.post("/threads/{thread_id}/stream/events", response_class=EventSourceResponse)
-async def stream_thread_events(thread_id: str, body: Subscription, client: As) -> Response:
+async def stream_thread_events(thread_id: str, body: Subscription, client: ClientDep) -> Response:
     """A client may ask before its first command has made the thread."""
     demanded = await client.allow("threads", "read", {"thread_id": thread_id})
     if thread := await client.find(thread_id):
@@ -120,7 +120,7 @@ async def stream_thread_events(thread_id: str, body: Subscription, client: As) -
 @router.get("/threads/{thread_id}/stream", response_class=EventSourceResponse)
 async def stream_thread(
     thread_id: str,
-    client: As,
+    client: ClientDep,
     stream_modes: Annotated[list[str] | None, Query()] = None,
     stream_mode: Annotated[list[str] | None, Query()] = None,
     last_event_id: Annotated[str | None, Header()] = None,

@@ -12,7 +12,7 @@ from pydantic import Field
 from waypost.errors import NotFound
 from waypost.plain import plain
 from waypost.server.protocol import bodies, deleting, history, states, tickets, updating
-from waypost.server.protocol.client import As, Client, contains, reply, selected
+from waypost.server.protocol.client import Client, ClientDep, contains, reply, selected
 from waypost.server.protocol.launching import asked_of
 from waypost.server.protocol.project_auth import passes
 from waypost.server.shapes import Body
@@ -101,7 +101,7 @@ async def _shown(client: Client, thread: Thread, select: list[str] | None = None
 
 
 async def _changed(client: Client, thread: Thread) -> Response:
-    """The thread as a change has left it. That is no reading of its pause."""
+    """The thread after a change. This reply does not count as having read its pause; see `tickets`."""
     thread = await client.find(thread.name) or thread
     return reply(states.as_thread(thread, await _latest(client, thread)))
 
@@ -139,7 +139,7 @@ def _extracted(value: Any, path: str) -> Any:
 
 
 @router.post("/threads")
-async def create_thread(client: As, body: NewThread | None = None) -> Response:
+async def create_thread(client: ClientDep, body: NewThread | None = None) -> Response:
     body = body or NewThread()
     name = body.thread_id or str(uuid4())
     thread = await client.create_thread(name, body.metadata or {}, body.if_exists or "raise", body.ttl)
@@ -150,19 +150,15 @@ async def create_thread(client: As, body: NewThread | None = None) -> Response:
 
 
 @router.post("/threads/search")
-async def search_threads(body: ThreadSearch, client: As) -> Response:
+async def search_threads(body: ThreadSearch, client: ClientDep) -> Response:
     def rank(thread: Thread) -> Any:
         by = body.sort_by or "created_at"
-        return (
-            thread.name
-            if by == "thread_id"
-            else states.thread_status(thread.status)
-            if by == "status"
-            else getattr(thread, by)
-        )
+        if by == "status":
+            return states.thread_status(thread.status)
+        return thread.name if by == "thread_id" else getattr(thread, by)
 
     page = body.cut(sorted(await _matching(client, body), key=rank, reverse=body.sort_order != "asc"))
-    await client.service.note(client.caller, "list", {each.run_id: client.user for each in page if each.run_id})
+    await client.service.record_reads(client.caller, "list", {each.run_id: client.user for each in page if each.run_id})
     found = []
     for thread in page:
         with suppress(NotFound):  # It was deleted meanwhile.
@@ -173,12 +169,12 @@ async def search_threads(body: ThreadSearch, client: As) -> Response:
 
 
 @router.post("/threads/count")
-async def count_threads(body: ThreadCount, client: As) -> int:
+async def count_threads(body: ThreadCount, client: ClientDep) -> int:
     return len(await _matching(client, body))
 
 
 @router.post("/threads/prune")
-async def prune_threads(body: Pruning, client: As) -> dict[str, int]:
+async def prune_threads(body: Pruning, client: ClientDep) -> dict[str, int]:
     bodies.refuse((body.strategy != "delete", "that strategy", "A thread's record goes whole or not at all."))
     count = 0
     for name in body.thread_ids:
@@ -189,12 +185,12 @@ async def prune_threads(body: Pruning, client: As) -> dict[str, int]:
 
 
 @router.get("/threads/{thread_id}")
-async def get_thread(thread_id: str, client: As) -> Response:
+async def get_thread(thread_id: str, client: ClientDep) -> Response:
     return reply(await _shown(client, await client.thread(thread_id)))
 
 
 @router.patch("/threads/{thread_id}")
-async def update_thread(thread_id: str, body: ThreadChanges, client: As) -> Response:
+async def update_thread(thread_id: str, body: ThreadChanges, client: ClientDep) -> Response:
     value = {"metadata": body.metadata or {}} | body.model_dump(include={"ttl"}, exclude_none=True)
     thread = await client.thread(thread_id, "update", value)
 
@@ -208,12 +204,12 @@ async def update_thread(thread_id: str, body: ThreadChanges, client: As) -> Resp
 
 
 @router.delete("/threads/{thread_id}", status_code=204)
-async def delete_thread(thread_id: str, client: As) -> None:
+async def delete_thread(thread_id: str, client: ClientDep) -> None:
     await deleting.delete(client, await client.thread(thread_id, "delete"))
 
 
 @router.post("/threads/{thread_id}/copy")
-async def copy_thread(thread_id: str, client: As) -> Response:
+async def copy_thread(thread_id: str, client: ClientDep) -> Response:
     return await _changed(client, await updating.copy(client, await client.thread(thread_id)))
 
 
@@ -225,19 +221,19 @@ async def _state(
     if mark is None or (snapshot and snapshot.id == mark.id):
         snapshot = replace(snapshot, parent_id=mark.parent_id) if snapshot and mark else snapshot
         return states.as_thread_state(thread, snapshot, await _metadata_of(client, thread.run_id), head)
-    await client.service.note(client.caller, "run", {mark.run_id: client.user} if mark.run_id else {})
+    await client.service.record_reads(client.caller, "run", {mark.run_id: client.user} if mark.run_id else {})
     snapshot = await history.at(client.service, mark)
     return states.as_thread_state(thread, snapshot, await _metadata_of(client, mark.run_id), None)
 
 
 async def _note_reading(client: Client, thread: Thread, head: states.State | None, *shown: dict[str, Any]) -> None:
-    """It comes last in a request, so that a slow read does not count as the time that a person had."""
+    """Note that the caller saw the pause. Call it last, so that a slow request is not counted as reading time."""
     if head and any(state["interrupts"] for state in shown):
         await tickets.was_read(client, thread, head.run.pending)
 
 
 @router.get("/threads/{thread_id}/state")
-async def get_thread_state(thread_id: str, client: As, subgraphs: bool = False) -> Response:
+async def get_thread_state(thread_id: str, client: ClientDep, subgraphs: bool = False) -> Response:
     return await _read_state(client, thread_id, None, subgraphs)
 
 
@@ -251,7 +247,7 @@ async def _read_state(client: Client, name: str, checkpoint_id: str | None, subg
 
 
 @router.post("/threads/{thread_id}/state")
-async def update_thread_state(thread_id: str, body: StateUpdate, client: As) -> Response:
+async def update_thread_state(thread_id: str, body: StateUpdate, client: ClientDep) -> Response:
     thread = await client.thread(thread_id, "update", {"metadata": {}})
     at = body.checkpoint or bodies.Checkpoint()
     instead = "A decision holds only for what was shown. Update the outer graph's state, which ends the pause."
@@ -263,12 +259,14 @@ async def update_thread_state(thread_id: str, body: StateUpdate, client: As) -> 
 
 
 @router.get("/threads/{thread_id}/state/{checkpoint_id}")
-async def get_thread_state_by_id(thread_id: str, checkpoint_id: str, client: As, subgraphs: bool = False) -> Response:
+async def get_thread_state_by_id(
+    thread_id: str, checkpoint_id: str, client: ClientDep, subgraphs: bool = False
+) -> Response:
     return await _read_state(client, thread_id, checkpoint_id, subgraphs)
 
 
 @router.post("/threads/{thread_id}/state/checkpoint")
-async def get_thread_state_at(thread_id: str, body: StateAt, client: As) -> Response:
+async def get_thread_state_at(thread_id: str, body: StateAt, client: ClientDep) -> Response:
     if not body.checkpoint.checkpoint_ns:
         return await _read_state(client, thread_id, body.checkpoint.checkpoint_id, bool(body.subgraphs))
     if not (found := await _of_subgraph(client, await client.thread(thread_id), body.checkpoint)):
@@ -291,7 +289,7 @@ async def _of_subgraph(client: Client, thread: Thread, at: bodies.Checkpoint) ->
 
 
 @router.post("/threads/{thread_id}/history")
-async def get_thread_history(thread_id: str, body: History, client: As) -> Response:
+async def get_thread_history(thread_id: str, body: History, client: ClientDep) -> Response:
     match body.before:
         case bodies.Config(configurable=given):
             before = given.get("checkpoint_id") and str(given["checkpoint_id"])
@@ -318,6 +316,6 @@ async def get_thread_history(thread_id: str, body: History, client: As) -> Respo
 
 @router.get("/threads/{thread_id}/history")
 async def list_thread_history(
-    thread_id: str, client: As, limit: Annotated[bodies.Limit, Query()] = 10, before: str | None = None
+    thread_id: str, client: ClientDep, limit: Annotated[bodies.Limit, Query()] = 10, before: str | None = None
 ) -> Response:
     return await get_thread_history(thread_id, History(limit=limit, before=before), client)

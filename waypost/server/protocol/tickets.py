@@ -56,7 +56,7 @@ async def stamp(client: Client, thread: Thread, **more: list[str]) -> None:
     await client.service.db.write(write, "ticket")
 
 
-def doubt_about(tx: Tx, client: Client, thread: Thread, body: NewRun, pending: Sequence[Request]) -> str | None:
+def why_ambiguous(tx: Tx, client: Client, thread: Thread, body: NewRun, pending: Sequence[Request]) -> str | None:
     """None if a resume without an id can only be meant for what is `pending`. Otherwise, what its sender can do."""
     assert thread.run_id
     if not threads.has_decided(tx, thread.id):

@@ -9,7 +9,7 @@ from waypost.plain import dumps
 from waypost.records import ENDED, Run
 from waypost.runs import forks
 from waypost.server.errors import Conflict
-from waypost.server.inputs import own_words
+from waypost.server.inputs import user_input
 from waypost.server.protocol import branching, history, launching
 from waypost.server.protocol.bodies import END
 from waypost.server.protocol.client import Client
@@ -35,7 +35,7 @@ async def update(client: Client, thread: Thread, values: Any, as_node: str | Non
     if as_node or thread.status == "waiting" or workflow is None:  # An agent's guards would not see the message.
         caller.need_admin("change a state in a node's name, during a pause, or of an agent")
     opening = await branching.opening(client, thread, Start("update", as_node=as_node), values, named, rolls_back=False)
-    checked = values if caller.is_admin else own_words(definition, values, opening.earlier)
+    checked = values if caller.is_admin else user_input(definition, values, opening.earlier)
     if workflow:
         at = opening.start.checkpoint
         at = await branching.newest_checkpoint(client, thread) if at is None else at
