@@ -65,6 +65,12 @@ def test_an_agents_question_is_answered_in_text(desk, waiting):
     assert decision(desk, run)["value"] == "1042"
 
 
+def test_a_no_to_a_graph_is_never_sent_as_text_that_counts_as_true(desk, waiting):
+    _, request = waiting("flow", '{"order": 1}')
+    desk("answer", request, "{'approved': False}").refused("not valid JSON")
+    assert desk("answer", request, "False").json["reply"] is False
+
+
 def test_a_stuck_run_is_guided_on(desk, waiting):
     _, request = waiting("hasty", script(["look", {}]))
     assert "Sum it up" in desk("answer", request, "Sum it up").out

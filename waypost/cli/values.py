@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from waypost.errors import InvalidInput
-from waypost.plain import from_json
+from waypost.plain import from_json, text_or_boolean
 from waypost.records import Request
 from waypost.text_files import decode
 
@@ -27,9 +27,13 @@ def json_object(given: str | None, what: str) -> dict[str, Any] | None:
 
 
 def json_or_text(given: str) -> Any:
-    with suppress(InvalidInput):
+    """A mistyped object is refused, and `False` is a boolean. As text, either would count as true in a graph's `if`."""
+    try:
         return from_json(given, "The value")
-    return given
+    except InvalidInput:
+        if given.lstrip().startswith("{"):
+            raise
+        return text_or_boolean(given)
 
 
 def text_or_file(said: str | None, file: str | None, limit: int) -> str | None:
