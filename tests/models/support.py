@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from tests.models.loopback import Raw
 from waypost.models.choice import Models
 from waypost.models.contract import Prompt
-from waypost.models.controls import LocalControls
+from waypost.models.controls import Controls
 from waypost.models.gateway import Gateway
 from waypost.records import Usage
 from waypost.settings.gateway import GatewaySettings
@@ -51,7 +51,7 @@ class Run:
     """A caller with a gateway, which keeps all that it is told."""
 
     def __init__(self, user="ann", listen=False, gateway=None, **settings):
-        self.gateway = gateway or Gateway(GatewaySettings(**{"backoff": 0, **settings}), LocalControls())
+        self.gateway = gateway or Gateway(GatewaySettings(**{"backoff": 0, **settings}), Controls())
         self.user, self.events, self.usage, self.tokens = user, [], Usage(), []
         self.on_token = self.tokens.append if listen else None
 

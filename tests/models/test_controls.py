@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from waypost.errors import InvalidInput
 from waypost.models import controls as module
-from waypost.models.controls import LocalControls, Throttled
+from waypost.models.controls import Controls, Throttled
 from waypost.settings.gateway import BreakerPolicy, GatewaySettings
 
 POLICY = BreakerPolicy(window=4, min_calls=4, cooldown=30, slow_seconds=10)
@@ -21,7 +21,7 @@ def clock(monkeypatch):
 
 
 async def test_a_call_waits_its_turn_under_a_rate_unless_that_is_too_long():
-    controls, started = LocalControls(), time.time()
+    controls, started = Controls(), time.time()
     for _ in range(3):
         async with controls.slot("a", rate="2/second; 3/hour", wait=30):
             pass
@@ -33,7 +33,7 @@ async def test_a_call_waits_its_turn_under_a_rate_unless_that_is_too_long():
 
 
 async def test_no_more_calls_run_at_once_than_allowed():
-    controls, inside, most = LocalControls(), [], []
+    controls, inside, most = Controls(), [], []
 
     async def call():
         async with controls.slot("a", concurrency=3):
@@ -44,16 +44,16 @@ async def test_no_more_calls_run_at_once_than_allowed():
 
     await asyncio.gather(*[call() for _ in range(20)])
     assert (len(most), max(most)) == (20, 3)
+    assert not controls._semaphores
     async with controls.slot("a", concurrency=1, wait=0):
         with pytest.raises(Throttled):
             async with controls.slot("a", concurrency=1, wait=0.01):
                 pass
-    assert not controls._places
 
 
 async def test_a_time_out_inside_a_slot_is_the_callers_own():
     with pytest.raises(TimeoutError):
-        async with LocalControls().slot("a", concurrency=1):
+        async with Controls().slot("a", concurrency=1):
             raise TimeoutError
 
 
@@ -62,13 +62,13 @@ async def test_a_rate_that_cannot_be_read_is_refused(rate):
     with pytest.raises(ValidationError, match="10/minute"):
         GatewaySettings(per_user={"rate": rate})
     with pytest.raises(InvalidInput, match="10/minute"):
-        async with LocalControls().slot("a", rate=rate):
+        async with Controls().slot("a", rate=rate):
             pass
 
 
 @pytest.mark.parametrize("outcomes", [[(True, 1), (True, 1), (False, 1), (False, 1)], [(True, 11)] * 4])
 async def test_a_breaker_opens_on_failures_or_slow_calls_and_lets_one_probe_through(clock, outcomes):
-    controls = LocalControls()
+    controls = Controls()
 
     async def record(ok, seconds=1):
         return await controls.breaker_record("a", POLICY, ok=ok, seconds=seconds)
@@ -85,7 +85,7 @@ async def test_a_breaker_opens_on_failures_or_slow_calls_and_lets_one_probe_thro
 
 
 async def test_the_cache_is_bounded_in_time_and_size(clock):
-    controls = LocalControls(cache_bytes=3000)
+    controls = Controls(cache_bytes=3000)
     for key in "abc":
         await controls.cache_put(key, key.encode() * 1000, 10)
         await controls.cache_get("a")

@@ -159,10 +159,10 @@ class _Doctor:
     async def check_models(self) -> AsyncIterator[Result]:
         if not self._agents:
             return
-        from waypost.models.controls import LocalControls
+        from waypost.models.controls import Controls
         from waypost.models.gateway import Gateway
 
-        gateway = Gateway(self._settings.gateway, LocalControls())
+        gateway = Gateway(self._settings.gateway, Controls())
         has_budget = self._settings.gateway.daily_budget is not None
         for agent in self._agents:
             try:

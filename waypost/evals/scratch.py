@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from waypost.graphs.definition import Definition
-from waypost.models.controls import LocalControls
+from waypost.models.controls import Controls
 from waypost.runs.runner import AsyncRunner
 from waypost.settings import Settings, load_settings
 from waypost.settings.server import ServerSettings
@@ -16,7 +16,7 @@ from waypost.settings.server import ServerSettings
 T = TypeVar("T")
 
 
-class _Uncached(LocalControls):
+class _Uncached(Controls):
     """A cache would make repeats agree, and would carry one case's stand-in result into another."""
 
     async def cache_get(self, key: str) -> bytes | None:

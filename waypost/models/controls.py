@@ -1,17 +1,13 @@
-"""The state behind rate limits, breakers and caches, for models and tools alike.
-
-`Controls` holds the rules and a subclass holds the state: `LocalControls` keeps it in this process.
-"""
+"""Rate limits, limits on concurrent calls, circuit breakers and a cache, for models and tools alike."""
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from waypost.errors import InvalidInput, WaypostError
 from waypost.settings.gateway import BreakerPolicy, valid_rate
@@ -37,14 +33,20 @@ class Throttled(WaypostError):
 
 
 class Breaker(NamedTuple):
-    """One breaker's state. `recent` has a letter a call: "." fine, "f" failed, "s" slow.
+    """One breaker's state. `recent` has a letter for each call: "." if it was fine, "f" if it failed, "s" if slow.
 
-    `until` is 0 while closed, else the Unix time of the next probe.
+    `until` is 0 while the breaker is closed. Otherwise it is the Unix time of the next probe, which is one trial call.
     """
 
     recent: str = ""
     until: float = 0.0
     probing: bool = False
+
+
+class _Entry(NamedTuple):
+    value: bytes
+    expires: float
+    user: str | None
 
 
 @lru_cache(maxsize=256)
@@ -57,11 +59,22 @@ def _parse(rate: str) -> "list[RateLimitItem]":
         raise InvalidInput(f"{error}.") from None
 
 
-class Controls(ABC):
-    """Limits, breakers and a cache. Keys are the caller's own, such as "model:openai:gpt-6.1-sol"."""
+class Controls:
+    """Keeps its state in this process. `RedisControls` shares it, and falls back on this while Redis is down.
 
-    def __init__(self) -> None:
+    Keys are the caller's own, such as "model:openai:gpt-6.1-sol". The cache drops its least recently used values
+    beyond `cache_bytes`.
+    """
+
+    def __init__(self, cache_bytes: int = 64_000_000) -> None:
+        self._semaphores: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
+        self._breakers: dict[str, Breaker] = {}
         self._open: set[str] = set()
+        self._cache: OrderedDict[str, _Entry] = OrderedDict()
+        self._cache_bytes = cache_bytes
+        self._used = 0
+
+    # Limits
 
     def slot(
         self, key: str, rate: str | None = None, concurrency: int | None = None, wait: float = 60.0
@@ -91,16 +104,21 @@ class Controls(ABC):
                 await asyncio.sleep(delay)
             yield
 
+    def _hold(self, key: str, concurrency: int) -> AbstractAsyncContextManager[None]:
+        """Count as one of `concurrency` calls, after waiting as long as that takes."""
+        return self._semaphores.setdefault((key, concurrency), asyncio.Semaphore(concurrency))
+
     async def _take(self, key: str, rate: str) -> float:
-        items = _parse(rate)
-        # Test all before taking any, so that waiting for one does not use up another.
-        steps = (self._limiter.test, self._limiter.hit) if len(items) > 1 else (self._limiter.hit,)
-        for step in steps:
-            for item in items:
-                if not await step(item, key):
-                    window = await self._limiter.get_window_stats(item, key)
-                    return max(window.reset_time - time.time(), 0.01)
-        return 0.0
+        return await take_turn(self._limiter, key, rate)
+
+    @cached_property
+    def _limiter(self) -> "RateLimiter":
+        from limits.aio.storage import MemoryStorage
+        from limits.aio.strategies import MovingWindowRateLimiter
+
+        return MovingWindowRateLimiter(MemoryStorage())
+
+    # Breakers
 
     async def breaker_wait(self, key: str, policy: BreakerPolicy) -> float:
         """0 if a call may go now, else the seconds until one might."""
@@ -146,84 +164,16 @@ class Controls(ABC):
         """The keys of the breakers that were open when this process last used them."""
         return sorted(self._open)
 
-    @property
-    @abstractmethod
-    def _limiter(self) -> "RateLimiter":
-        """A moving-window limiter over this store."""
-
-    @abstractmethod
-    def _hold(self, key: str, places: int) -> AbstractAsyncContextManager[None]:
-        """Hold one of `places`, waiting as long as it takes. Cancelling the wait must take none."""
-
-    @abstractmethod
     async def _update_breaker(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> tuple[Breaker, T]:
-        """Apply `step` to a breaker's state atomically, and return what it did. It may be called again."""
-
-    @abstractmethod
-    async def cache_get(self, key: str) -> bytes | None:
-        """The value, unless it has expired or was dropped."""
-
-    @abstractmethod
-    async def cache_put(self, key: str, value: bytes, ttl: float, user: str | None = None) -> None:
-        """Keep a value for up to `ttl` seconds. `user` is for `cache_forget`: put it in the key as well."""
-
-    @abstractmethod
-    async def cache_forget(self, user: str | None) -> None:
-        """Drop every value that was kept for this user."""
-
-    @abstractmethod
-    async def close(self) -> None:
-        """Release what is held."""
-
-
-@dataclass
-class _Places:
-    free: asyncio.Semaphore
-    wanted: int = 0
-
-
-class _Entry(NamedTuple):
-    value: bytes
-    expires: float
-    user: str | None
-
-
-class LocalControls(Controls):
-    """Controls for one process. The cache drops its least recently used values beyond `cache_bytes`."""
-
-    def __init__(self, cache_bytes: int = 64_000_000) -> None:
-        super().__init__()
-        self._places: dict[tuple[str, int], _Places] = {}
-        self._breakers: dict[str, Breaker] = {}
-        self._cache: OrderedDict[str, _Entry] = OrderedDict()
-        self._cache_bytes = cache_bytes
-        self._used = 0
-
-    @cached_property
-    def _limiter(self) -> "RateLimiter":
-        from limits.aio.storage import MemoryStorage
-        from limits.aio.strategies import MovingWindowRateLimiter
-
-        return MovingWindowRateLimiter(MemoryStorage())
-
-    @asynccontextmanager
-    async def _hold(self, key: str, places: int) -> AsyncIterator[None]:
-        held = self._places.setdefault((key, places), _Places(asyncio.Semaphore(places)))
-        held.wanted += 1
-        try:
-            async with held.free:
-                yield
-        finally:
-            held.wanted -= 1
-            if not held.wanted:
-                del self._places[key, places]
-
-    async def _update_breaker(self, key: str, step: Callable[[Breaker], tuple[Breaker, T]]) -> tuple[Breaker, T]:
+        """Apply `step` to a breaker's state atomically, and return what it gave. It may be called more than once."""
         outcome = step(self._breakers.get(key) or Breaker())
         self._breakers[key] = outcome[0]
         return outcome
 
+    # The cache
+
     async def cache_get(self, key: str) -> bytes | None:
+        """The value, unless it has expired or was dropped."""
         entry = self._cache.get(key)
         if entry is None or entry.expires <= time.time():
             self._drop(key)
@@ -232,6 +182,7 @@ class LocalControls(Controls):
         return entry.value
 
     async def cache_put(self, key: str, value: bytes, ttl: float, user: str | None = None) -> None:
+        """Keep a value for up to `ttl` seconds. `user` is only for `cache_forget`, so put it in the key as well."""
         self._drop(key)
         size = len(key) + len(value) + _ENTRY_BYTES
         if size > self._cache_bytes:
@@ -242,6 +193,7 @@ class LocalControls(Controls):
             self._drop(next(iter(self._cache)))
 
     async def cache_forget(self, user: str | None) -> None:
+        """Drop every value that was kept for this user."""
         for key in [key for key, entry in self._cache.items() if entry.user == user]:
             self._drop(key)
 
@@ -252,6 +204,19 @@ class LocalControls(Controls):
     async def close(self) -> None:
         self._cache.clear()
         self._used = 0
+
+
+async def take_turn(limiter: "RateLimiter", key: str, rate: str) -> float:
+    """Count a call against a rate and return 0, or else return the seconds until there may be room for it."""
+    items = _parse(rate)
+    # Test all of the rate's windows before using any, so that waiting for one does not use up another.
+    steps = (limiter.test, limiter.hit) if len(items) > 1 else (limiter.hit,)
+    for step in steps:
+        for item in items:
+            if not await step(item, key):
+                window = await limiter.get_window_stats(item, key)
+                return max(window.reset_time - time.time(), 0.01)
+    return 0.0
 
 
 def _now() -> float:

@@ -1,4 +1,4 @@
-"""Limits, breakers and a cache that all processes share. Without Redis, each keeps the limits for itself."""
+"""Limits, breakers and a cache that all processes share. While Redis is down, each process limits itself."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from waypost.errors import StorageError
-from waypost.models.controls import Breaker, Controls, LocalControls
+from waypost.models.controls import Breaker, Controls, take_turn
 from waypost.plain import digest, dumps, loads
 from waypost.storage.redis import RedisDown, RedisLink
 
@@ -22,7 +22,8 @@ BREAKER_SECONDS = 86400
 LONGEST_POLL_SECONDS = 0.1
 
 _NOW = "local time = redis.call('TIME'); local now = time[1] * 1000 + time[2] / 1000"
-# Tickets stand in a line by arrival, and the first `places` hold a place. One that is not renewed lapses.
+# Each call has a ticket in a line, by arrival, and the first `concurrency` of them may run. This adds or renews one,
+# drops those that were not renewed in time, and returns its position.
 _TICKET = f"""{_NOW}
 local line, ends, ticket, life, holds = KEYS[1], KEYS[2], ARGV[1], tonumber(ARGV[2]), ARGV[3] == '1'
 for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', ends, 0, now)) do
@@ -55,19 +56,18 @@ return #some
 
 
 class RedisControls(Controls):
-    """A place that a dead process held comes free after `lease` seconds."""
+    """A call of a process that has died stops counting against `concurrency` after `lease` seconds."""
 
     def __init__(self, link: RedisLink, lease: float) -> None:
         super().__init__()
         self._link = link
         self._lease = lease
-        self._local = LocalControls()
         self._ticket, self._swap, self._put, self._forget = map(
             link.client.register_script, (_TICKET, _SWAP, _PUT, _FORGET)
         )
 
     @cached_property
-    def _limiter(self) -> "RateLimiter":
+    def _shared_limiter(self) -> "RateLimiter":
         from limits.aio.storage import RedisStorage
         from limits.aio.strategies import MovingWindowRateLimiter
 
@@ -79,14 +79,14 @@ class RedisControls(Controls):
 
     async def _take(self, key: str, rate: str) -> float:
         try:
-            return await self._link.call(partial(super()._take, digest(key), rate))
+            return await self._link.call(lambda: take_turn(self._shared_limiter, digest(key), rate))
         except RedisDown:
-            return await self._local._take(key, rate)
+            return await super()._take(key, rate)
 
     @asynccontextmanager
-    async def _hold(self, key: str, places: int) -> AsyncIterator[None]:
+    async def _hold(self, key: str, concurrency: int) -> AsyncIterator[None]:
         link, ticket = self._link, secrets.token_hex(8)
-        keys = [link.key(kind, f"{places}:{key}") for kind in ("line", "ends")]
+        keys = [link.key(kind, f"{concurrency}:{key}") for kind in ("line", "ends")]
 
         async def rank(*, holds: bool) -> int:
             args: list[Any] = [ticket, math.ceil(self._lease * 1000), int(holds)]
@@ -98,7 +98,7 @@ class RedisControls(Controls):
         async def renew() -> None:
             while True:
                 await asyncio.sleep(min(self._lease / 3, 1.0))
-                await rank(holds=True)  # This also takes the place back after a flush.
+                await rank(holds=True)  # This also restores the ticket if Redis was flushed.
 
         async def leave() -> None:
             both = link.client.pipeline()
@@ -108,11 +108,11 @@ class RedisControls(Controls):
                 await link.call(both.execute)
 
         # The local limit comes first: it stands in for Redis, and keeps all but a few waiters from polling.
-        async with self._local._hold(key, places):
+        async with super()._hold(key, concurrency):
             renewal = None
             try:
                 pause = 0.005
-                while await rank(holds=False) >= places:
+                while await rank(holds=False) >= concurrency:
                     pause = min(pause * 2, LONGEST_POLL_SECONDS)
                     await asyncio.sleep(pause)
                 renewal = link.spawn(renew())
@@ -133,7 +133,7 @@ class RedisControls(Controls):
                 if after == before or await link.call(partial(self._swap, [name], args)):
                     return after, result
         except RedisDown:
-            return await self._local._update_breaker(key, step)
+            return await super()._update_breaker(key, step)
 
     async def cache_get(self, key: str) -> bytes | None:
         try:

@@ -8,7 +8,7 @@ from waypost.engine.services import Services
 from waypost.engine.threads import Threads
 from waypost.errors import InvalidInput
 from waypost.memory.long_term import Memory
-from waypost.models.controls import LocalControls
+from waypost.models.controls import Controls
 from waypost.records import ENDED
 from waypost.runs import lifecycle
 from waypost.settings import Settings
@@ -35,7 +35,7 @@ def open_services(settings: Settings, deps: Any, embeddings: Any, reranker: Any)
             store.owe_after(("waiting", *ENDED), "webhook")
         memory = Memory(db, settings.memory, embeddings=embeddings, reranker=reranker)
         threads = Threads(settings.tool_threads)
-        services = Services(settings, store, Owner(db.folder), LocalControls(), Live(), memory, threads, deps)
+        services = Services(settings, store, Owner(db.folder), Controls(), Live(), memory, threads, deps)
         return services, _share(services) if settings.redis else None
     except BaseException:
         db.close()
