@@ -7,7 +7,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.promises.world import World, die, finish, spawn
 from waypost import Agent, Guard, InvalidInput, Knowledge, Limits, Runner, Team, Workflow, tool
-from waypost.testing import ScriptedModel, call
+from waypost.testing import Clock, ScriptedModel, call
 
 
 def learned(text):
@@ -88,6 +88,13 @@ def test_erase_user_leaves_none_of_their_text_and_all_of_anothers(runner, tmp_pa
     assert runner.erase_user("erased@example.test") == 1
     assert on_disk(tmp_path, "Quetzal") == on_disk(tmp_path, "erased@") == []
     assert runner.pending() == kept.pending
+
+
+def test_any_user_that_a_run_accepts_has_a_memory_and_can_be_erased(runner):
+    user, agent = "u" * 1000, Agent("a", model=ScriptedModel(["Hello."]), memory=True)
+    runner.memory.add(user, "Lives in Oslo", key="家" * 500)
+    assert runner.run(agent, "Hi.", user=user).status == "completed"
+    assert runner.erase_user(user) == 1 and runner.memory.users() == []
 
 
 def test_an_agent_searches_its_knowledge_and_gets_the_source(runner, tmp_path):
@@ -217,6 +224,9 @@ def test_a_graph_that_began_before_a_deletion_keeps_its_data_and_brings_no_memor
     runner.memory.delete("ann", fact.id)
     runner.memory.delete("ann", item.id)
     recalled = runner.memory.recall("ann", "asthma").ids
+    with Clock(runner) as clock:  # However long the older run waits.
+        clock.advance(days=400)
+        runner.memory.prune(older_than=10**9)
 
     assert runner.approve(older.pending[0].id).status == "completed"
     assert stored() == [("work",), ("work",)]

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage
 
 from tests.memory.parts import found_in_files, texts
 from waypost.errors import ModelFailed
-from waypost.memory.learning import Lesson, learn
+from waypost.memory.learning import FinishedRun, learn
 from waypost.models.contract import Reply
 from waypost.records import Usage
 
@@ -25,7 +25,7 @@ def memory(plain_memory):
 
 async def lesson(memory, *said, answer="Noted.", tool_fields=()):
     now = await memory.db.read(lambda tx: tx.now)
-    return Lesson(uuid.uuid4().hex, "ann", "t", dict.fromkeys(said, now), answer, list(tool_fields), now)
+    return FinishedRun(uuid.uuid4().hex, "ann", "t", dict.fromkeys(said, now), answer, list(tool_fields), now)
 
 
 def proposing(before=None, **output):
@@ -73,7 +73,7 @@ async def test_a_run_is_learned_from_once_even_by_two_at_a_time(memory):
     await learn(memory, run, None)
 
     assert await memory.list("ann") == [fact, summary]
-    assert (summary.kind, summary.thread, summary.source) == ("episode", "t", f"run:{run.run_id}")
+    assert (summary.kind, summary.thread, summary.source) == ("episode", "t", f"run:{run.id}")
 
 
 async def test_a_model_failure_comes_through_and_the_run_can_be_tried_again(memory):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from waypost.memory.keywords import fold, telling_terms, terms
+from waypost.memory.keywords import fold, significant_terms, terms
 from waypost.plain import digest
 from waypost.storage import memories, memory_marks
 from waypost.storage.database import Row, Tx
@@ -50,11 +50,11 @@ def remove_with_summaries(tx: Tx, user: str, ids: Collection[str]) -> list[Memor
     if not (facts := [item for item in gone if item.kind == "fact"]):
         return gone
     sources = {fact.source for fact in facts}
-    subjects = [telling_terms(fold(fact.text)) for fact in facts]
+    subjects = [significant_terms(fold(fact.text)) for fact in facts]
 
-    def tells_of_them(summary: MemoryItem) -> bool:
+    def mentions_them(summary: MemoryItem) -> bool:
         words = set(terms(summary.text))
         return summary.source in sources or any(2 * len(subject & words) > len(subject) for subject in subjects)
 
-    telling = [summary.id for summary in memories.summaries(tx, user) if tells_of_them(summary)]
-    return gone + memories.remove(tx, user, telling) if telling else gone
+    mentioning = [summary.id for summary in memories.summaries(tx, user) if mentions_them(summary)]
+    return gone + memories.remove(tx, user, mentioning) if mentioning else gone

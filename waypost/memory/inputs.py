@@ -16,7 +16,8 @@ When = datetime | date | str | float
 
 KINDS = ("fact", "episode")
 MAX_TEXT = 100_000
-MAX_NAME = 500
+MAX_NAME_BYTES = 2000
+"""Room for 500 characters of any script, and for every user id that a run accepts."""
 MAX_ENTITIES = 100
 
 
@@ -33,10 +34,10 @@ def check_user(user: object) -> str:
 
 def check_name(what: str, name: object) -> str:
     # A bad name is refused and not cleaned, because cleaning could give two users, or two keys, the same name.
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME or clean(name) != name:
+    if not isinstance(name, str) or clean(name) != name or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
         raise InvalidInput(
             f"{what}={shorten(repr(name), 60)} cannot be used. "
-            f"Give text of 1 to {MAX_NAME} characters, with no NUL or lone surrogate."
+            f"Give text of 1 to {MAX_NAME_BYTES:,} bytes, with no NUL or lone surrogate."
         )
     return name
 
@@ -120,7 +121,7 @@ def draft(
         raise InvalidInput(f"entities= takes a list of up to {MAX_ENTITIES} names. Give such a list.")
     text = clean(text)
     return Draft(
-        id=new_id(),
+        id=uuid.uuid4().hex[-16:],
         text=text,
         digest=digest(gist(text), size=12),
         kind=kind,
@@ -134,10 +135,6 @@ def draft(
         replaces=_optional("replaces", replaces),
         conflicts_with=_optional("conflicts_with", conflicts_with),
     )
-
-
-def new_id() -> str:
-    return uuid.uuid4().hex[-16:]
 
 
 def gist(text: str) -> str:

@@ -44,12 +44,12 @@ _BASE_FORM = {
 _stemmer = SnowballStemmer("english")
 
 # These help to order results, but "I'd like a refund" is not about "Likes tea".
-_LIGHT_WORDS = """
+_COMMON_WORDS = """
 like want need know get make go take give tell say ask think help use let see look show try thing good new
 one time today now user assistant thanks hello hi hey yes ok okay really much many
 """
-_LIGHT = frozenset(map(_stemmer.stem_word, _LIGHT_WORDS.split()))
-_LIGHT_CHINESE = re.compile("你好|您好|谢谢|用户|知道|可以|告诉|觉得|需要|现在|今天|最近|一下|为什么|帮我|我想|我要")
+_COMMON = frozenset(map(_stemmer.stem_word, _COMMON_WORDS.split()))
+_COMMON_CHINESE = re.compile("你好|您好|谢谢|用户|知道|可以|告诉|觉得|需要|现在|今天|最近|一下|为什么|帮我|我想|我要")
 
 
 def fold(text: str) -> str:
@@ -81,15 +81,15 @@ def terms(text: str) -> list[str]:
     return found
 
 
-def telling_terms(text: str) -> set[str]:
+def significant_terms(text: str) -> set[str]:
     """The terms whose match alone shows that a text is on the subject.
 
     Unrelated Chinese texts share characters by chance, so one counts only where it stands as a word.
     """
-    spaced = "".join(" " if each in _STOP_CHARACTERS else each for each in _LIGHT_CHINESE.sub(" ", text))
+    spaced = "".join(" " if each in _STOP_CHARACTERS else each for each in _COMMON_CHINESE.sub(" ", text))
     alone = {run for run, _ in _PIECES.findall(spaced) if len(run) == 1}
     found = {term for term in terms(spaced) if len(term) > 1} | alone
-    return found - _LIGHT or found
+    return found - _COMMON or found
 
 
 @lru_cache(maxsize=50_000)

@@ -69,13 +69,13 @@ _SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What a run may teach. `said` is the user's own words, with their times; times are on the database's clock.
+class FinishedRun:
+    """What there is to learn from. `said` maps the user's own words to their times, on the database's clock.
 
     `room` is the most tokens that the prompt may take.
     """
 
-    run_id: str
+    id: str
     user: str
     thread: str | None
     said: Mapping[str, float]
@@ -107,18 +107,18 @@ class Learned(BaseModel):
     summary: str = ""
 
 
-async def learn(memory: Memory, lesson: Lesson, ask: Callable[[Prompt], Awaitable[Reply]]) -> None:
-    """Store what the run taught, all in one commit and at most once, however often this is called."""
-    user = inputs.check_user(lesson.user)
-    if not await memory.db.read(lambda tx: memory_marks.may_learn(tx, user, lesson.run_id, lesson.started_at)):
+async def learn(memory: Memory, run: FinishedRun, ask: Callable[[Prompt], Awaitable[Reply]]) -> None:
+    """Store what is worth keeping of the run, all in one commit and at most once, however often this is called."""
+    user = inputs.check_user(run.user)
+    if not await memory.db.read(lambda tx: memory_marks.may_learn(tx, user, run.id, run.started_at)):
         # If an earlier try of this run deleted memories, it may have crashed before it cleared them from the files.
-        if await memory.db.read(lambda tx: memory_marks.was_erased_by(tx, user, lesson.run_id)):
+        if await memory.db.read(lambda tx: memory_marks.was_erased_by(tx, user, run.id)):
             await memory._erase(user, None, scrub=True)
         return
-    said = {inputs.clean(words): at for words, at in lesson.said.items() if words.strip()}
-    room = max(lesson.room - _FRAME_TOKENS, 400)
+    said = {inputs.clean(words): at for words, at in run.said.items() if words.strip()}
+    room = max(run.room - _FRAME_TOKENS, 400)
     known = await _known(memory, user, [*said], room // 2) if said else {}
-    learned = (await ask(_prompt(lesson, [*said], known, room // 2))).parsed if said else None
+    learned = (await ask(_prompt(run, [*said], known, room // 2))).parsed if said else None
     if not isinstance(learned, Learned):
         learned = Learned()
 
@@ -126,20 +126,20 @@ async def learn(memory: Memory, lesson: Lesson, ask: Callable[[Prompt], Awaitabl
     requests = {fold(text): at for text, at in said.items() if _ASKS_TO_FORGET.search(fold(text))}
     everything = learned.forget_everything and any(_EVERYTHING.search(r) and _OF_ME.search(r) for r in requests)
     unwanted = [known[number].id for number in learned.forget if number in known] if requests else []
-    drafts = [*_facts(lesson, said, known, learned.facts[:MAX_FACTS]), *_tool_facts(lesson)]
+    drafts = [*_facts(run, said, known, learned.facts[:MAX_FACTS]), *_tool_facts(run)]
     # A summary of "forget my address" would hold the address.
     if learned.summary.strip() and not (requests and (learned.forget or learned.forget_everything)):
-        drafts.append(_draft(lesson, learned.summary, kind="episode"))
+        drafts.append(_draft(run, learned.summary, kind="episode"))
 
     def commit(tx: Tx) -> tuple[list[MemoryItem], list[MemoryItem]] | None:
-        if not memory_marks.claim_lesson(tx, user, lesson.run_id, lesson.started_at):
+        if not memory_marks.claim_learning(tx, user, run.id, run.started_at):
             return None
         if everything:
-            memories.forget(tx, user, by_run=lesson.run_id)
+            memories.forget(tx, user, by_run=run.id)
             return [], []
         # Whatever an older run learns might be a deleted memory in other words, which no comparison can rule out.
-        allowed = drafts if lesson.started_at > memory_marks.last_deletion(tx, user) else []
-        gone = deletion.delete(tx, user, unwanted, max(requests.values()), lesson.run_id) if unwanted else []
+        allowed = drafts if run.started_at > memory_marks.last_deletion(tx, user) else []
+        gone = deletion.delete(tx, user, unwanted, max(requests.values()), run.id) if unwanted else []
         banned = {inputs.gist(item.text) for item in gone}
         wanted = [each for each in allowed if inputs.gist(each.text) not in banned]
         return gone, memory_drafts.save(tx, user, wanted) if wanted else []
@@ -174,18 +174,18 @@ def _is_learned(item: MemoryItem) -> bool:
     return item.namespace is None
 
 
-def _prompt(lesson: Lesson, said: list[str], known: dict[int, MemoryItem], room: int) -> Prompt:
+def _prompt(run: FinishedRun, said: list[str], known: dict[int, MemoryItem], room: int) -> Prompt:
     length = min(SAID_CHARACTERS, max(room * 4 // 5, 200))
     share = max(length // len(said), 200)
     data = {
-        "today": local_day(moment(lesson.started_at)),
+        "today": local_day(moment(run.started_at)),
         "known": [
             {"number": number, "date": local_day(item.updated_at), "text": shorten(item.text, _KNOWN_CHARACTERS)}
             | ({"key": item.key} if item.key else {})
             for number, item in known.items()
         ],
         "said": [_ends(words, share) for words in said[-length // share :]],
-        "answer": shorten(inputs.clean(lesson.answer), min(ANSWER_CHARACTERS, room // 5)),
+        "answer": shorten(inputs.clean(run.answer), min(ANSWER_CHARACTERS, room // 5)),
     }
     return Prompt([SystemMessage(_INSTRUCTIONS), HumanMessage(dumps(data))], purpose="extract", output=Learned)
 
@@ -196,11 +196,11 @@ def _ends(text: str, length: int) -> str:
 
 
 def _facts(
-    lesson: Lesson, said: Mapping[str, float], known: dict[int, MemoryItem], facts: list[Fact]
+    run: FinishedRun, said: Mapping[str, float], known: dict[int, MemoryItem], facts: list[Fact]
 ) -> Iterator[Draft]:
     """The proposed facts that rest on the user's own words, and not on words that only the answer has."""
     own = set(terms("\n".join(said)))
-    borrowed = set(terms(lesson.answer[:ANSWER_CHARACTERS])) - own
+    borrowed = set(terms(run.answer[:ANSWER_CHARACTERS])) - own
     for fact in facts:
         words = set(terms(fact.text))
         sentence, message = _quoted(fact.quote, said) or _quoted(fact.text, said) or ("", "")
@@ -216,9 +216,9 @@ def _facts(
         if rival is not None or (not sentence and any(i.pinned and i.key == key for i in known.values())):
             key = None
         yield _draft(
-            lesson,
+            run,
             sentence if pinned else fact.text,
-            at=said.get(message, lesson.started_at),
+            at=said.get(message, run.started_at),
             key=old.key if old and old.key else key,
             pinned=pinned,
             topic=_label(fact.topic),
@@ -255,13 +255,13 @@ def _label(text: str | None) -> str | None:
     return inputs.clean(text or "").strip()[:100] or None
 
 
-def _tool_facts(lesson: Lesson) -> Iterator[Draft]:
+def _tool_facts(run: FinishedRun) -> Iterator[Draft]:
     """The fields that tools name in `remember=`. No model sees them, so they can neither pin nor replace a memory."""
-    for tool, fields in lesson.tool_fields:
+    for tool, fields in run.tool_fields:
         if fields:
-            yield _draft(lesson, f"{tool} returned {dumps(plain(fields))}", source=f"tool:{tool}")
+            yield _draft(run, f"{tool} returned {dumps(plain(fields))}", source=f"tool:{tool}")
 
 
-def _draft(lesson: Lesson, text: str, **fields: Any) -> Draft:
-    fields = {"source": f"run:{lesson.run_id}", "at": lesson.started_at, **fields}
-    return inputs.draft(shorten(text.strip(), FACT_CHARACTERS), thread=lesson.thread, **fields)
+def _draft(run: FinishedRun, text: str, **fields: Any) -> Draft:
+    fields = {"source": f"run:{run.id}", "at": run.started_at, **fields}
+    return inputs.draft(shorten(text.strip(), FACT_CHARACTERS), thread=run.thread, **fields)

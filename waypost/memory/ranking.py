@@ -11,32 +11,28 @@ import numpy as np
 
 from waypost.memory import dates
 from waypost.memory.corpus import Corpus, latin_share
-from waypost.memory.keywords import fold, telling_terms, terms
+from waypost.memory.keywords import fold, significant_terms, terms
 from waypost.memory.postings import Array, Hits, Mask
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Weights:
-    """How much each signal counts. benchmarks/recall.py measures them."""
-
-    vectors: float = 0.9
-    # A turn often only answers the one before it, or is explained by the one after.
-    context: tuple[tuple[int, float], ...] = ((-1, 0.25), (1, 0.15), (-2, 0.15), (2, 0.1))
-    window: float = 0.6
-    monologue: float = 0.3
-    """The factor on `context` and `window` where the speaker does not change, as in a series of notes."""
-    sitting: float = 0.6
-    speaker: float = 0.35
-    date: float = 0.7
-    recency: float = 0.03
-
-
-WEIGHTS = Weights()
+# How much each signal counts. benchmarks/recall.py measures the result.
+VECTOR_WEIGHT = 0.9
+WINDOW_WEIGHT = 0.6
+SITTING_WEIGHT = 0.6
+SPEAKER_WEIGHT = 0.35
+DATE_WEIGHT = 0.7
+RECENCY_WEIGHT = 0.03
+# By distance in turns. A turn often only answers the one before it, or is explained by the one after.
+NEIGHBOUR_WEIGHTS = {-1: 0.25, 1: 0.15, -2: 0.15, 2: 0.1}
+# The turns around one count for less where the speaker does not change, as in a series of notes.
+MONOLOGUE_FACTOR = 0.3
 # People often mention an event some days after it, so a date also favours the turns of those days.
-TELLING_DAYS = 5
+DAYS_AFTER = 5
+# Two entries are near copies if they share more than this part of their terms.
 NEAR_COPY = 0.6
+# How many more than `k` are looked at, to take the place of near copies.
 POOL = 100
 
 
@@ -65,19 +61,19 @@ def rank(corpus: Corpus[T], query: Query, k: int, keep: Callable[[T], bool] | No
     hits = list(corpus.postings.hits(asked, corpus.current))
     keywords = corpus.lengths.scores(hits)
     meaning, similar = _by_meaning(corpus, query)
-    score = keywords + WEIGHTS.vectors * meaning
+    score = keywords + VECTOR_WEIGHT * meaning
     if corpus.sittings.has_talk:
         score += _context(corpus, score, hits)
     score /= score.max() or 1
     if named:
-        score += WEIGHTS.speaker * by_named * np.sqrt(score)
+        score += SPEAKER_WEIGHT * by_named * np.sqrt(score)
     on_date = _on_date(corpus, text)
     if corpus.is_dated:
-        score += WEIGHTS.date * on_date * np.sqrt(score + 0.01) + WEIGHTS.recency * corpus.recency
+        score += DATE_WEIGHT * on_date * np.sqrt(score + 0.01) + RECENCY_WEIGHT * corpus.recency
 
     if query.strict:
-        telling = corpus.postings.hits(telling_terms(text) & set(asked), corpus.current)
-        relevant = similar | (corpus.lengths.scores(telling) > 0)
+        significant = corpus.postings.hits(significant_terms(text) & set(asked), corpus.current)
+        relevant = similar | (corpus.lengths.scores(significant) > 0)
         relevant |= corpus.sittings.shifted(relevant * corpus.asks, -1) > 0
         relevant |= (on_date == 1) & corpus.is_turn
     else:
@@ -120,12 +116,12 @@ def _context(corpus: Corpus[Any], own: Array, hits: list[Hits]) -> Array:
     """What each turn gains from those around it. A text that stands alone is its own context."""
     sittings = corpus.sittings
     # A question's words are often spread over a few turns, none of which has them all.
-    near = WEIGHTS.window * sittings.window_scores(hits)
-    for step, weight in WEIGHTS.context:
+    near = WINDOW_WEIGHT * sittings.window_scores(hits)
+    for step, weight in NEIGHBOUR_WEIGHTS.items():
         near += weight * sittings.shifted(own, step)
     # Less for a lone text, since a turn's neighbours seldom match as well as the turn does.
-    near = np.where(sittings.alone, own * 0.7, near * np.where(sittings.in_dialogue, 1, WEIGHTS.monologue))
-    return near + WEIGHTS.sitting * sittings.sitting_scores(hits)
+    near = np.where(sittings.alone, own * 0.7, near * np.where(sittings.in_dialogue, 1, MONOLOGUE_FACTOR))
+    return near + SITTING_WEIGHT * sittings.sitting_scores(hits)
 
 
 def _on_date(corpus: Corpus[Any], text: str) -> Array:
@@ -138,7 +134,7 @@ def _on_date(corpus: Corpus[Any], text: str) -> Array:
         for span in set(dates.spans(text[:1000], range(first, last + 1)[-50:], today)):
             early, late = span.first.toordinal() - corpus.day, corpus.day - span.last.toordinal()
             # A day early too, since the asker's time zone is not known.
-            closeness = np.where(early > 0, 0.5 * (early == 1), np.clip(1 - late / (2 * TELLING_DAYS), 0, 1))
+            closeness = np.where(early > 0, 0.5 * (early == 1), np.clip(1 - late / (2 * DAYS_AFTER), 0, 1))
             near = np.maximum(near, closeness)
     return near
 

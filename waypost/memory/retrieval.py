@@ -30,7 +30,7 @@ _EMPTY_CORPUS = 50
 NEIGHBOURS = 1000
 """With fewer, recall in a large memory falls a little short of comparing the query with every vector."""
 SMALL_CORPUS = 500
-"""Up to this size a corpus keeps its vectors at hand: comparing them all costs less than opening Chroma to ask."""
+"""Up to this size a corpus keeps its vectors in memory: comparing them all costs less than asking Chroma."""
 RERANKED = 30
 THREADS = 4
 
@@ -45,7 +45,7 @@ class Index(Generic[T]):
     version: object
     corpus: "Corpus[T]"
     has_vectors: bool
-    at_hand: Mapping[str, "Vector"] = field(default_factory=dict)
+    cached_vectors: Mapping[str, "Vector"] = field(default_factory=dict)
     """A small corpus's vectors, by id."""
 
     @property
@@ -91,9 +91,9 @@ class Retrieval:
             if corpus.size and not has_vectors:
                 has_vectors = self._reconcile(source, corpus, None, progress)
             ids = corpus.positions if corpus.size <= SMALL_CORPUS else {}
-            at_hand = {id: last.at_hand[id] for id in ids if id in last.at_hand}
-            at_hand |= self.vectors.get(source.scope, [id for id in ids if id not in at_hand])
-            self._remember(index := Index(source, version, corpus, has_vectors, at_hand))
+            cached = {id: last.cached_vectors[id] for id in ids if id in last.cached_vectors}
+            cached |= self.vectors.get(source.scope, [id for id in ids if id not in cached])
+            self._remember(index := Index(source, version, corpus, has_vectors, cached))
             return index
 
     async def find(
@@ -165,12 +165,12 @@ class Retrieval:
         return rank(index.corpus, query, k, keep)
 
     def _nearest(self, index: Index[T], text: str, k: int, keep: Callable[[T], bool] | None) -> dict[str, float]:
-        """The query's neighbours: more of them, if fewer than `k` are to be kept and farther ones may be relevant."""
+        """The cosines of the query's neighbours. Chroma is asked for more while the filter leaves fewer than `k`."""
         source, corpus = index.source, index.corpus
         if (vector := self.vectors.query(text)) is None:
             return {}
-        if len(index.at_hand) == len(corpus.positions):
-            return {id: float(each @ vector) for id, each in index.at_hand.items()}
+        if len(index.cached_vectors) == len(corpus.positions):
+            return {id: float(each @ vector) for id, each in index.cached_vectors.items()}
         count = NEIGHBOURS
         while (nearest := self.vectors.nearest(source.scope, vector, count)) is not None:
             strays = {id for id in nearest if id not in corpus.positions}

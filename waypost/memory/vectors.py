@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from waypost.errors import StorageError, describe
 from waypost.memory.chroma import BATCH, Chroma
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from waypost.memory.embedder import Embedder, Vector
 
+T = TypeVar("T")
 Progress = Callable[[int, int], None]
 """Takes how many texts are done, and how many there are."""
 
@@ -43,6 +44,7 @@ class _Dependency:
 
     @contextmanager
     def tried(self, strict: bool = False) -> Iterator[None]:
+        """Log and swallow a failure of the block. If `strict`, raise it instead."""
         try:
             yield
         except Exception as error:
@@ -89,25 +91,16 @@ class Vectors:
         return False
 
     def nearest(self, scope: str, vector: "Vector", count: int) -> dict[str, float] | None:
-        """The cosines of up to `count` neighbours by id, nearest first. None if they cannot be had now."""
-        if (model := self._fingerprint()) is not None:
-            with self._index.tried():
-                return self._chroma.nearest(scope, model, vector, count)
-        return None
+        """The cosines of up to `count` neighbours by id, nearest first."""
+        return self._read(lambda model: self._chroma.nearest(scope, model, vector, count))
 
     def stored(self, scope: str, among: Collection[str] | None = None) -> set[str] | None:
-        """The ids that have a vector: all of the scope's, or those `among` some. None if that cannot be told now."""
-        if (model := self._fingerprint()) is not None:
-            with self._index.tried():
-                return self._chroma.stored(scope, model, among)
-        return None
+        """The ids that have a vector: all of the scope's, or those `among` some."""
+        return self._read(lambda model: self._chroma.stored(scope, model, among))
 
     def get(self, scope: str, ids: Collection[str]) -> dict[str, "Vector"]:
         """The vectors of these ids, as far as they can be had now."""
-        if ids and (model := self._fingerprint()) is not None:
-            with self._index.tried():
-                return self._chroma.get(scope, model, ids)
-        return {}
+        return (self._read(lambda model: self._chroma.get(scope, model, ids)) or {}) if ids else {}
 
     def add(
         self, scope: str, texts: Mapping[str, str], progress: Progress | None = None, strict: bool = False
@@ -149,6 +142,13 @@ class Vectors:
 
     def close(self) -> None:
         self._chroma.close()
+
+    def _read(self, ask: Callable[[list[float]], T]) -> T | None:
+        """What Chroma says of the current model's vectors, or None while it or the embedder is failing."""
+        if (model := self._fingerprint()) is not None:
+            with self._index.tried():
+                return ask(model)
+        return None
 
     def _fingerprint(self, strict: bool = False) -> list[float] | None:
         if self.available or (self.enabled and strict):

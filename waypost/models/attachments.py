@@ -1,4 +1,4 @@
-"""A prompt's images and files, in the shapes and the places that one server takes them."""
+"""Puts a prompt's images and files in the shapes, and in the messages, that one server accepts."""
 
 from collections.abc import Sequence
 from typing import Any

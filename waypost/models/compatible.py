@@ -1,4 +1,4 @@
-"""What LangChain's OpenAI client leaves out for compatible servers: their reasoning, and their looser replies."""
+"""Extends LangChain's OpenAI client for compatible servers: it keeps their reasoning, and reads irregular replies."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -13,6 +13,7 @@ from waypost.plain import dumps
 
 _FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "thought_signature")
 CARRIED = "waypost_carried"
+"""The key in a message's `additional_kwargs` for the fields that must go back to the server that sent them."""
 OLDER_NAME = "waypost_max_tokens"
 """An argument of a call: send the limit as `max_tokens`. Many servers ignore `max_completion_tokens`."""
 

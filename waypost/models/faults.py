@@ -27,6 +27,7 @@ ADVICE = {
     "cut_off": "Raise Models(max_tokens=), or ask for less.",
     "invalid_output": "Simplify the schema, or use a stronger model.",
 }
+# The kinds of fault that are temporary. They are retried, and count towards a breaker.
 PASSING = ("rate_limit", "unavailable", "timeout")
 
 _BY_TYPE: tuple[tuple[Any, str], ...] = (
@@ -59,6 +60,7 @@ _BY_STATUS = {401: "auth", 402: "auth", 403: "auth", 404: "not_found", 408: "tim
 _BY_STATUS |= {413: "overflow", 429: "rate_limit", 501: "bad_request", 504: "timeout"}
 _BY_AWS_NAME = {"throttlingexception": 429, "validationexception": 400, "modeltimeoutexception": 408}
 _BY_AWS_NAME |= {"modelerrorexception": 500, "modelstreamerrorexception": 500, "modelnotreadyexception": 503}
+# Servers answer most faults with the same status and no code, so only their words tell these apart.
 _OVERFLOW = re.compile(
     r"exceed_context_size|context_length_exceeded|maximum context length|prompt is too long|input is too long"
     r"|exceeds? (?:the )?(?:available |max(?:imum)? )?context|exceeds the maximum number of tokens"
@@ -76,6 +78,7 @@ _FILTERED = re.compile(r"content_filter|content_policy|data_?inspection_?failed|
 _UNSUPPORTED = re.compile(r"response_format|json.schema|tool_choice|grammar", re.I)
 _WAIT = re.compile(r"(?:try again in|retry in|retry after|retryDelay\W+)\s*((?:\d+(?:\.\d+)?\s*(?:ms|h|m|s))+)", re.I)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+# An error quotes the prompt if it shares this many characters with it. That is tested at every fourth position.
 _ECHO, _ECHO_STEP = 20, 4
 
 
@@ -175,7 +178,7 @@ def _innermost(body: Any) -> dict[str, Any]:
     if not isinstance(body, Mapping):
         return {"message": body} if body else {}
     match body:
-        case {"Error": {"Code": name, "Message": said}}:  # AWS's. In a stream it has no status, only its name.
+        case {"Error": {"Code": name, "Message": said}}:  # AWS's shape. In a stream it has no status.
             status = _innermost(body.get("ResponseMetadata")).get("HTTPStatusCode")
             return {"message": f"{name}: {said}", "code": _BY_AWS_NAME.get(str(name).lower(), status)}
     inner = next(filter(None, map(body.get, ("error", "errors", "detail", "msg"))), None)
@@ -186,7 +189,7 @@ def _innermost(body: Any) -> dict[str, Any]:
 
 def _status(source: object) -> int | None:
     if is_instance(source, "aiohttp.http_exceptions.HttpProcessingError"):
-        return None  # It labels a body that broke off 400, which no server said.
+        return None  # aiohttp gives the code 400 to a body that broke off, though no server sent that status.
     for name in ("status_code", "code", "status"):
         status = source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
         if isinstance(status, int | str) and re.fullmatch(r"[45]\d\d", str(status)):

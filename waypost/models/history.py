@@ -1,4 +1,4 @@
-"""A history as one server will take it, whichever models wrote it. The messages given are never changed."""
+"""Adapts a conversation to the rules of one server, whichever models wrote it. It changes no message in place."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _SIGNATURES = "__gemini_function_call_thought_signatures__"
 
 
 def all_calls(message: AIMessage) -> list[ToolCall]:
-    """Every call of a message. A broken one gets empty arguments, since many servers parse the history's."""
+    """Every call of a message. An invalid one gets empty arguments, since many servers parse earlier calls too."""
     broken = [
         ToolCall(name=call["name"] or "unknown", args={}, id=call["id"], type="tool_call")
         for call in message.invalid_tool_calls

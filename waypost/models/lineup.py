@@ -14,7 +14,7 @@ _MAX_CLIENTS = 256
 
 @dataclass(frozen=True)
 class Lineup:
-    """`chain` is the main model, then its fallbacks."""
+    """The clients of one `Models`. `chain` is the main model, then its fallbacks."""
 
     chain: tuple[Client, ...]
     light: Client | None

@@ -32,6 +32,7 @@ _PROVIDER_IDS = {
 
 
 Terms = tuple[tuple[str, str], ...]
+"""What sets a price besides the tokens, such as (("service_tier", "flex"),)."""
 
 
 def terms_in(*sources: Any) -> Terms:

@@ -1,4 +1,4 @@
-"""Judging a reply: whole and usable, or a fault. Broken arguments are reported, never guessed at."""
+"""Judges whether a reply is whole and usable. A call's broken arguments are reported, never guessed at."""
 
 from typing import Any
 
@@ -44,13 +44,13 @@ def is_cut_off(message: AIMessage) -> bool:
 
 
 def broken(name: str | None, args: Any, id: str | None, error: str) -> InvalidToolCall:
-    """A call that must not run."""
+    """An invalid call. It does not run, and the model is told the `error`."""
     text = args if args is None or isinstance(args, str) else dumps(plain(args))
     return InvalidToolCall(type="invalid_tool_call", name=name, args=text, id=id, error=error)
 
 
 def arguments(text: str | None) -> dict[str, Any] | str:
-    """The arguments, or what is wrong with them."""
+    """A call's arguments parsed from JSON, or else a sentence that says what is wrong with them."""
     try:
         args = parse_json(text) if text and text.strip() else None
     except ValueError as error:

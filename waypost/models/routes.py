@@ -1,4 +1,7 @@
-"""The ways to put one prompt to a server, best first, and how to read structured output from any of them."""
+"""Turns a prompt into a request, and reads structured output from the reply.
+
+A route is one way to ask, such as a JSON Schema, a forced tool or plain instructions. They are tried best first.
+"""
 
 import json
 import re
@@ -37,7 +40,7 @@ def _output(model: type[BaseModel]) -> _Output:
 
 
 def acts(prompt: Prompt, client: Client) -> bool:
-    """Whether the reply will be an action."""
+    """Whether the model is asked in action mode, where it writes its calls as JSON."""
     if client.mode != "action" or prompt.output:
         return False
     return bool(prompt.tools) or any(isinstance(message, ToolMessage) for message in prompt.messages)

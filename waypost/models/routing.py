@@ -1,4 +1,4 @@
-"""Sorting a request by difficulty, so that it goes to the cheapest model that can do it."""
+"""Rates how hard a request is, so that it goes to the cheapest model that can do it."""
 
 from langchain_core.messages import HumanMessage, SystemMessage
 from pydantic import BaseModel, Field
@@ -18,7 +18,7 @@ class Difficulty(BaseModel):
 
 
 def request_in(prompt: Prompt) -> str | None:
-    """The newest thing that the user said. Of a long one, its two ends."""
+    """The user's latest message. If it is long, only its start and its end."""
     for message in reversed(prompt.messages):
         if isinstance(message, HumanMessage):
             text = raw_text(message)
@@ -27,7 +27,7 @@ def request_in(prompt: Prompt) -> str | None:
 
 
 def question(request: str, levels: int) -> Prompt:
-    """The prompt for the model that sorts."""
+    """The prompt for the model that rates the request."""
     rules = (
         f"Rate how hard a request is for an assistant, from level 1 to level {levels}. Level 1 is chat, "
         f"a look-up or one simple step. Level {levels} needs several dependent steps, careful reasoning or "

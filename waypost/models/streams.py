@@ -1,4 +1,4 @@
-"""A stream's chunks as one message, however its server numbers the calls and repeats itself."""
+"""Joins a stream's chunks into one message, however the server numbers the calls or repeats their parts."""
 
 from dataclasses import dataclass
 
@@ -77,7 +77,7 @@ def _joined(fragments: list[ToolCallChunk]) -> list[_Call]:
 
 
 def _owner(fragment: ToolCallChunk, calls: list[_Call]) -> _Call | None:
-    """The call that a fragment goes on with: by its id, else its index, else the one opened last. None opens one."""
+    """The call that a fragment continues: by its id, else its index, else the newest. None if it begins a call."""
     index, call_id, name = fragment["index"], fragment["id"], fragment["name"]
     here = [call for call in reversed(calls) if index is None or call.index == index]
     if call_id and (same := next((call for call in (here if name else calls[::-1]) if call.id == call_id), None)):

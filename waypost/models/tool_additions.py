@@ -1,4 +1,4 @@
-"""Tools that come on offer in the middle of a conversation with Claude, sent where they came.
+"""Offers Claude new tools in the middle of a conversation, without changing the request's list of tools.
 
 A change to a request's list of tools empties the cache and voids all earlier thinking. Anthropic documents another
 way: keep the list, and define each new tool in a system message that stays in its place.

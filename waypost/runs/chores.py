@@ -1,4 +1,4 @@
-"""Work that is owed after a run stops. It is stored with the stop, so a crash delays it and does not lose it."""
+"""Work that must follow an event, such as learning or a webhook. It is stored with the event, so no crash loses it."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -28,7 +28,7 @@ class Chores:
         self._registry = registry
 
     async def due(self, kinds: list[str] | None = None, run_id: str | None = None, limit: int = 100) -> list[Row]:
-        """The chores whose time has come, or whose doer is gone. Learning is left to those with the run's code."""
+        """The chores that are due, or whose process has died. Only a runner with the run's code gets its learning."""
         me = self._services.owner
         one = "" if run_id is None else "AND run_id = :id"
 

@@ -1,7 +1,7 @@
 """The part of `AsyncRunner` by which people decide requests."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from waypost.errors import Incompatible, InvalidInput
 from waypost.plain import as_text, check_name, dumps, plain
@@ -12,9 +12,6 @@ from waypost.runs.dispatcher import Dispatcher
 from waypost.storage import requests
 from waypost.storage.database import Tx
 from waypost.storage.runs import RunTx, find_run
-
-if TYPE_CHECKING:
-    pass
 
 
 class Decider(Dispatcher):

@@ -118,7 +118,7 @@ async def copy_thread(services: Services, run_id: str, thread: str, by: str, val
         by=by,
         values=values,
         start=Start("update"),
-        columns={"app": app_of(parent), "parent": run_id},  # No prune takes a parent, whose writes and requests count.
+        columns={"app": app_of(parent), "parent": run_id},  # This keeps `prune` from deleting the parent.
     )
 
     def fill(run: RunTx) -> None:

@@ -14,7 +14,7 @@ from waypost.engine.services import Services
 from waypost.graphs.agent import Agent
 from waypost.graphs.definition import INVOKED, Definition
 from waypost.memory.history import is_note
-from waypost.memory.learning import Lesson, learn
+from waypost.memory.learning import FinishedRun, learn
 from waypost.models.contract import Prompt, Reply
 from waypost.nodes import guards
 from waypost.nodes.goal import HEARD
@@ -47,15 +47,15 @@ class _AtLimit(BaseException):
 
 
 async def learn_from(services: Services, registry: Registry, run_id: str) -> None:
-    def look(tx: Tx) -> tuple[Row, Definition, list[Agent], Lesson, float]:
+    def look(tx: Tx) -> tuple[Row, Definition, list[Agent], FinishedRun, float]:
         row = find_run(tx, run_id)
         definition = registry.for_run(tx, row)
         invoked = (registry.used_by(app_of(row), entry.result) for entry in steps.values(tx, run_id, INVOKED))
         parts = dict.fromkeys(part for each in (definition, *filter(None, invoked)) for part in each.parts())
         agents = [each.as_it_ran(tx, run_id) for each in parts if isinstance(each, Agent) and each.learns]
-        return row, definition, agents, _lesson(tx, row, definition, agents), spending.today(tx, row["user_id"])
+        return row, definition, agents, _as_finished(tx, row, definition, agents), spending.today(tx, row["user_id"])
 
-    row, definition, agents, lesson, spent_today = await services.store.db.read(look)
+    row, definition, agents, finished, spent_today = await services.store.db.read(look)
     journal = Journal(services.store, row)  # It only counts here: the run has no owner.
     journal.spent_today = spent_today
     meter = Meter(journal, services, definition.limits, row["allowance"])
@@ -66,12 +66,12 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
         if limit := meter.limit_met(turns=False) or (meter.over_budget() and "the daily budget"):
             await services.store.change(run_id, lambda run: run.emit("not_learned", limit=limit), "learn")
             raise _AtLimit
-        caller, began = _Caller(lesson.user), time.monotonic()
+        caller, began = _Caller(finished.user), time.monotonic()
 
         def record(run: RunTx) -> None:
             add_usage(run, caller.usage)
             if caller.usage.cost:
-                spending.add(run.tx, lesson.user, caller.usage.cost)
+                spending.add(run.tx, finished.user, caller.usage.cost)
             for type, data in caller.events:
                 run.emit(type, **data)
 
@@ -87,15 +87,15 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
 
     with tracing_context(enabled=False), suppress(_AtLimit):  # A trace would keep the memories too.
         for each in agents[1:] if isinstance(definition, Agent) else agents:  # The outermost has read them.
-            lesson = await _screened(services, row, each, lesson)
+            finished = await _screened(services, row, each, finished)
         room = min(agent.limits.prompt_tokens, services.gateway.prompt_budget(agent.spec.models) or 2**31)
-        await learn(services.memory, replace(lesson, room=room), ask)
+        await learn(services.memory, replace(finished, room=room), ask)
 
 
-async def _screened(services: Services, row: Row, agent: Agent, lesson: Lesson) -> Lesson:
+async def _screened(services: Services, row: Row, agent: Agent, finished: FinishedRun) -> FinishedRun:
     """An agent inside a team or a workflow never read these words, so its guards have not either."""
-    context = ToolContext(lesson.user, tuple(loads(row["roles"])), loads(row["context"]), services.deps, row["id"])
-    said, answer = lesson.said, lesson.answer
+    context = ToolContext(finished.user, tuple(loads(row["roles"])), loads(row["context"]), services.deps, row["id"])
+    said, answer = finished.said, finished.answer
     for guard in guards.guarding(agent.spec.guards, "input"):
         checked = [(await guards.check(services, guard, text, context), at) for text, at in said.items()]
         said = {text: at for text, at in checked if text is not None}
@@ -103,10 +103,10 @@ async def _screened(services: Services, row: Row, agent: Agent, lesson: Lesson) 
             answer = (answer and await guards.check(services, guard, answer, context)) or ""
         except Exception:  # It was written for what users say.
             answer = ""
-    return replace(lesson, said=said, answer=answer)
+    return replace(finished, said=said, answer=answer)
 
 
-def _lesson(tx: Tx, row: Row, definition: Definition, agents: list[Agent]) -> Lesson:
+def _as_finished(tx: Tx, row: Row, definition: Definition, agents: list[Agent]) -> FinishedRun:
     sql = "SELECT message FROM events WHERE run_id = :id AND worker IS NULL AND message IS NOT NULL ORDER BY seq"
     refs = [each["message"] for each in tx.all(sql, id=row["id"])]
     found = blobs.read(tx, row["thread_id"], refs)
@@ -133,7 +133,7 @@ def _lesson(tx: Tx, row: Row, definition: Definition, agents: list[Agent]) -> Le
     ]
     answer = as_text(next((m.text for m in reversed(shown.values()) if m.type == "ai"), ""))
     words = {str(text): at for text, at in said.items()}
-    return Lesson(row["id"], row["user_id"], json.loads(row["thread"]), words, answer, fields, began)
+    return FinishedRun(row["id"], row["user_id"], json.loads(row["thread"]), words, answer, fields, began)
 
 
 def _heard(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:

@@ -106,7 +106,7 @@ def channels(settings: ServerSettings) -> Iterator[Channel]:
 
 
 def install(services: Services, chores: Chores) -> None:
-    """Owe a notification with each event that calls for a person."""
+    """Have a notification sent after each event that calls for a person."""
     threads = Threads(SENDING_AT_ONCE)  # Its own, so that a service which hangs takes none that runs need.
     services.closing.callback(threads.close)
     chores.handlers["notify"] = partial(_notify, services.store, services.settings.server, threads)

@@ -39,7 +39,7 @@ class RedisQueue:
         await self.put_all([run])
 
     async def put_all(self, runs: Sequence[Row]) -> None:
-        """Add a job for each run that has none. If Redis is away, the reconciler adds it later."""
+        """Add a job for each run that has none. If Redis is away, a worker's sweep adds it later."""
         by_workflow: dict[str, list[Row]] = defaultdict(list)
         for run in runs:
             by_workflow[app_of(run)].append(run)

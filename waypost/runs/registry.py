@@ -25,15 +25,15 @@ class Registry:
         self.by_name: dict[str, Definition] = {}
         """The last given of each name, which new runs take."""
         self.by_app: dict[str, Definition] = {}
-        """Also each pinned version."""
+        """By "app", which is a workflow's name, followed by "/" and its version if that is pinned."""
         self.nested: dict[tuple[str, str], Definition] = {}
-        """Those that nodes have used, by their run's app and their name."""
+        """The agents and workflows that nodes have invoked or mapped, by their run's app and their own name."""
         self.models: dict[str, Any] = {}
         """Model objects that forks were given, by run. They cannot be stored."""
         self._used: WeakSet[Definition] = WeakSet()
 
     async def first_in_thread(self, definition: "Definition", work: Callable[[], T]) -> T:
-        """A definition's first use imports its providers, which takes long enough to stall other runs' leases."""
+        """Call `work`, in a thread at a definition's first use. That imports providers, and would stall other runs."""
         if definition in self._used or not any(part.names_a_model for part in definition.parts()):
             return work()
         result = await asyncio.to_thread(work)
@@ -84,7 +84,7 @@ class Registry:
         return item
 
     def used_by(self, app: str, name: str) -> "Definition | None":
-        """One that a node of this app uses. The runner need not have been given it."""
+        """The agent or workflow that a node of this app uses by this name. The runner need not have been given it."""
         from waypost.graphs.definition import Definition
 
         newest, root = self.by_name.get(name) or Definition.loaded.get(name), self.by_app.get(app)

@@ -72,11 +72,11 @@ class Replay:
 
 
 class _Record:
-    """`left` are the recorded model calls that today's code has yet to make."""
+    """Compares what today's code does with the record. `left` are the model calls that it has yet to make."""
 
     def __init__(self, tx: Tx, run: Row) -> None:
         entries = [each for each in steps.entries(tx, run["id"]) if each.is_current]
-        # What has an outcome of its own is not gone into again.
+        # A step that has its own outcome is not entered again, so the model calls inside it are not expected.
         closed = [each.key for each in entries if each.is_retired or each.state == "failed" or _is_ended_call(each)]
         unvisited = steps.inside(tx, run["id"], closed)
         self._calls = {call.key: call for call in replies.rebuild(tx, run)}

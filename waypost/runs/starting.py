@@ -1,4 +1,4 @@
-"""Creating a run: one for each key, and one at a time on each thread."""
+"""Creates runs. A repeated key gives the same run, and a thread has one unfinished run at a time."""
 
 import json
 import secrets

@@ -33,8 +33,8 @@ SWEEP_SECONDS = 1.0
 POLL_SECONDS = 0.25
 SWEEP_RUNS = 500
 OFFER_AGAIN_SECONDS = 30.0
-SHUN_SECONDS = 5.0
-SHUN_INCOMPATIBLE_SECONDS = 300.0
+SETBACK_SECONDS = 5.0
+INCOMPATIBLE_SETBACK_SECONDS = 300.0
 RENEWAL_SECONDS = 2.0
 LEARNING_AT_ONCE = 2
 CHORES_AT_ONCE = 16
@@ -47,11 +47,6 @@ class Setback:
 
     reason: str
     until: float
-
-
-async def work(runner: "AsyncRunner", stop: asyncio.Event) -> None:
-    """Drive the runner's workflows until `stop` is set, then hand their runs over at a checkpoint."""
-    await Worker(runner).serve(stop)
 
 
 async def _due(runner: "AsyncRunner", limit: int) -> list[Row]:
@@ -67,10 +62,10 @@ def _redis_queue(runner: "AsyncRunner") -> "RedisQueue | None":
 
 
 class Worker:
-    """A job ends once its run has a place here. From then on, the lease in SQL guards the run.
+    """Drives up to `concurrency` runs at once. With 0, it only feeds the queue and does chores for other workers.
 
-    With a `concurrency` of 0 it drives nothing, and keeps the queue and the chores going for those that do.
-    Without Redis it is the runner's queue, in which users take turns.
+    A job from Redis is finished as soon as its run is in line here. From then on, the lease in SQL guards the run.
+    Without Redis, the worker is itself the runner's queue, and takes runs from each user in turn.
     """
 
     def __init__(
@@ -100,7 +95,7 @@ class Worker:
         self._chores_due = asyncio.Event()
         self._room = asyncio.Event()
         self._freed = asyncio.Event()
-        # Runs are no part of the job that brought them, nor of its trace.
+        # Runs start in this context, so that they do not join the trace of the job that brought them.
         self._context = contextvars.copy_context()
 
     @property
@@ -112,7 +107,7 @@ class Worker:
         runner = self._runner
         runner.learns_at_once, learned_at_once = False, runner.learns_at_once
         runner.services.store.listeners.append(self._on_events)
-        # With no queue, the runner would drive each run that it makes due, such as a map's items, beyond these places.
+        # With no queue, the runner would drive each run that it makes due, such as a map's items, beyond `concurrency`.
         queue, runner.queue = runner.queue, runner.queue or self
         self.is_serving = True
         self._fill()
@@ -145,7 +140,7 @@ class Worker:
             self._line_up((run["id"], run["events"]), run["user_id"])
             self._fill()
 
-    # Places
+    # Starting runs
 
     @property
     def _free(self) -> int:
@@ -159,14 +154,14 @@ class Worker:
             (line.appendleft if job[1] > 1 else line.append)(job)
 
     def _leave_line(self, taken: set[Job]) -> None:
-        """Other workers have these, and trying to claim each would hold a place for nothing."""
+        """Drop the jobs that other workers have taken. Trying to claim each would keep other runs waiting."""
         if taken := taken & self._in_line:
             self._in_line -= taken
             lines = {user: deque(job for job in line if job not in taken) for user, line in self._lines.items()}
             self._lines = {user: line for user, line in lines.items() if line}
 
     def _fill(self) -> None:
-        """A dead worker's runs go first, since their users have waited a lease already."""
+        """Start runs while there is room. A dead worker's go first, since they have waited for its lease to end."""
         while self._free and (self._orphans or self._lines):
             self._begin(self._orphans.pop(0) if self._orphans else self._next_in_line())
         (self._room.set if self._free or not self.is_serving else self._room.clear)()
@@ -204,12 +199,12 @@ class Worker:
             self.setbacks[run_id] = Setback(str(error), time.monotonic() + SWEEP_SECONDS)
         except Incompatible as error:
             logger.warning("%s This process leaves run %s to others.", error, run_id)
-            self.setbacks[run_id] = Setback(str(error), time.monotonic() + SHUN_INCOMPATIBLE_SECONDS)
+            self.setbacks[run_id] = Setback(str(error), time.monotonic() + INCOMPATIBLE_SETBACK_SECONDS)
         except Exception as error:
             if self.is_serving:
                 logger.error("Run %s was not driven, and will be tried again: %s", run_id, describe(error))
             self.setbacks[run_id] = Setback(
-                "It met an error, and will be tried again.", time.monotonic() + SHUN_SECONDS
+                "It met an error, and will be tried again.", time.monotonic() + SETBACK_SECONDS
             )
         finally:
             del self.active[job]
@@ -228,7 +223,7 @@ class Worker:
         await self._queue.serve(workflow, take, self._runner.settings.lease)
 
     async def _offer_on(self, queue: "RedisQueue") -> None:
-        """Apart from the sweep, so that a dead worker's runs never wait for a slow Redis."""
+        """Put due runs on the Redis queue. This is apart from the sweep, so that a slow Redis does not hold that up."""
         while True:
             await queue.put_all(await self._offers.get())
 
@@ -252,7 +247,7 @@ class Worker:
                         await self._freed.wait()
 
     async def _sweep(self) -> None:
-        """The reconciler: enqueue again what is due, and take up what the queue does not deliver."""
+        """Read from SQL what is due. Put it on the queue again, and start what the queue has failed to deliver."""
         due = await self._due()
         now = time.monotonic()
         self._leave_line(self._seen.keys() - due.keys())

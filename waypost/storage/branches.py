@@ -1,6 +1,14 @@
 """A thread's branches. A run usually goes on from the one before it, and an edit goes on from an earlier one.
 
 The runs in between stay on the record. They are left out of the conversation, and their writes are not repeated.
+
+A branch or a fork has JSON in `runs.fork`, with these keys:
+
+    ancestors   the runs whose writes it must not repeat unasked, each with its thread
+    after       the position of the run that it goes on from
+    left_out    what its conversation no longer shows; see `unseen_writes`
+    says        by turn, what the user says in a fork
+    passes_on   it only changed the state, so the thread's next run inherits the rest
 """
 
 from dataclasses import asdict, dataclass, field
@@ -88,7 +96,7 @@ def ancestors(tx: Tx, thread_id: str, first: int, last: int) -> dict[str, str]:
 
 
 def is_only_its_users(run: RunTx) -> bool:
-    """Whether a chat's user began every run of its thread, and nobody else has approved, answered or signalled."""
+    """Whether the run's user began every run of its thread through a client, and nobody else decided or signalled."""
     tx, ids = run.tx, list(ancestors(run.tx, run["thread_id"], 0, run["position"]))
     sql = "SELECT COUNT(*) AS n FROM run_values WHERE run_id IN :ids AND name = :name"
     if run["parent"] or not run["user_id"] or tx.all(sql, ids=ids, name=CONFIG_VALUE)[0]["n"] < len(ids):
@@ -103,7 +111,7 @@ def is_only_its_users(run: RunTx) -> bool:
 
 
 def follows(tx: Tx, thread_id: str) -> dict[int, int]:
-    """By position, the run that each branch goes on from. One that never began has changed nothing."""
+    """Maps each branch's position to that of the run it goes on from. One cancelled before it began is left out."""
     rows = tx.all(
         "SELECT position, fork FROM runs WHERE thread_id = :thread AND fork IS NOT NULL AND (status <> 'cancelled' "
         "OR EXISTS (SELECT 1 FROM checkpoints WHERE thread_id = :thread AND ns = '' AND run_id = runs.id))",

@@ -1,4 +1,4 @@
-"""Ending a tool call or a worker's task: its entry, its event, and the request that was open about it."""
+"""Stores how a tool call or a worker's task ended, and asks the right people if nobody knows."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def refuse(run: RunTx, call: Entry, state: str, reason: str | None = None) -> En
 
 
 def doubt(run: RunTx, call: Entry, why: str, schema: Any = None) -> Request:
-    """Say that nobody knows whether a write happened. Those who had to approve it are those who may settle that."""
+    """Mark a write's outcome as unknown, and open a request about it for those who had to approve the write."""
     if call.state != "unknown":
         steps.update(run, call, state="unknown", output=dumps(why))
     needed = approval_of(call) or _graphs_approval(run.tx, call)
@@ -72,13 +72,13 @@ def approval_of(call: Entry) -> Approval | None:
 
 
 def undo_approval(tx: Tx, place: tuple[str, str]) -> Approval | None:
-    """Who settles trouble with a write's undo: the groups that approved it, but not the user whom it served."""
+    """Who decides when a write's undo goes wrong: the groups that approved the write, but not the run's own user."""
     call = next(reversed(steps.entries(tx, place[0], [place[1]])), None)
     return (_groups_of(approval_of(call)) or _graphs_approval(tx, call)) if call else None
 
 
 def stuck_approval(tx: Tx, run_id: str, worker: str | None) -> Approval | None:
-    """A stuck agent's request quotes its last result, or a worker's. It is for the groups that approved that call."""
+    """Who decides about a stuck agent. Its request quotes the last result, so the groups that approved that call do."""
     ended = sorted(steps.newest(tx, run_id, ["tool"]), key=lambda each: each.settled_seq or 0)
     last = {each.worker: each for each in ended if not worker or f"{each.worker}/".startswith(f"{worker}/")}
     return next(filter(None, (_groups_of(approval_of(each)) for each in last.values())), None)

@@ -22,7 +22,7 @@ _ENCLOSING = ("child", "graph", "subtask", "saga", "question")
 
 
 def snapshot(tx: Tx, run: Row) -> Tables:
-    """All that the run began with and all that it was told, as rows of a run that has not started."""
+    """The rows for a replay: the run as if it had not started, with its inputs, its steps and its requests."""
     fresh = {"status": "queued", "fence": 0, "pause": 0, "is_held": 0, "usage": dumps(Usage().values())}
     fresh |= dict.fromkeys(("owner", "allowance", "plan", "error", "root", "starts_at"))
     # A replay goes down into each task again, unless it is one that was given up.
@@ -113,12 +113,12 @@ def _undone(tx: Tx, run_id: str) -> list[Entry]:
 
 
 def _unpinned(entry: Entry) -> Entry:
-    """Release 0.1.0 knew a question by LangGraph's id for it, which is another in a copy."""
+    """Drop the id by which release 0.1.0 knew a question. LangGraph gives the question another id in a copy."""
     return entry._replace(signature=None) if entry.kind == "question" else entry
 
 
 def _start_of(tx: Tx, run: Row) -> Tables:
-    """The thread's messages, and its state before this run. A fork's begins with that of runs that are not on it."""
+    """The thread's messages, and its checkpoints before this run, which in a fork were copied from another thread."""
     later = "SELECT id FROM runs WHERE thread_id = :thread AND position >= :position"
     earlier = f"thread_id = :thread AND run_id NOT IN ({later})"
     lasting = "SELECT ns FROM checkpoints WHERE thread_id = :thread AND enclosing_id IS NULL"

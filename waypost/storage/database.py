@@ -61,7 +61,7 @@ class Tx(Protocol):
         """Keep out other writers that lock the same name, until this transaction ends."""
 
     def next_mark(self, stored: str, /) -> tuple[str, bool]:
-        """The mark to store in place of `stored`, and whether that one shows that the database has gone back."""
+        """For `rewinds`: the mark to store next, and whether the `stored` one shows that the database was restored."""
 
 
 @cache
@@ -73,7 +73,7 @@ def assignments(*columns: str) -> str:
 class Database(ABC):
     """Runs functions of a transaction, off the event loop.
 
-    A function may be run again after a passing fault, so it changes nothing outside its transaction.
+    A function may be run again after a temporary fault, so it changes nothing outside its transaction.
     If it raises, nothing that it did is kept.
     """
 
@@ -127,7 +127,7 @@ class Database(ABC):
     async def write(self, work: Callable[[Tx], T], point: str = "write", *, is_firm: bool = False) -> T:
         """Commit `work` durably. `point` names the commit for crash tests.
 
-        The caller of a firm one always learns how it ended: a cancellation is delivered afterwards.
+        With `is_firm`, the caller always learns how the commit ended: a cancellation is delivered only afterwards.
         """
         crashpoints.reach("before", point)
         committed = self.submit(work, point)

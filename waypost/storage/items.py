@@ -1,4 +1,7 @@
-"""The items of a `map`. Each is a run whose `root` is the run that made it, and is held until it has a place."""
+"""The items of a `map`. Each is a run, whose `root` is the run that made it and whose `root_key` is the map's step.
+
+A map lets `concurrency` items be due or running at once. The others stay queued and held, so no worker claims them.
+"""
 
 from collections import defaultdict
 
@@ -30,8 +33,8 @@ def family(tx: Tx, run_id: str, keys: set[str] | None = None) -> list[str]:
 def lock_from_below(tx: Tx, run_id: str) -> Row:
     """Lock a run's items, deepest first, and then the run. Returns its row.
 
-    An item that moves locks itself and then its root, so whoever changes both must take them in that order.
-    A held item is the exception: its root locks it, to let it go.
+    An item that changes its status locks itself and then its root, so whoever changes both must lock them in that
+    order. A held item is the exception: its root is locked first, and then releases it.
     """
     if (run := find_run(tx, run_id))["root"] and run["is_held"]:
         find_run(tx, run["root"], lock=True)
@@ -39,7 +42,7 @@ def lock_from_below(tx: Tx, run_id: str) -> Row:
         lock_from_below(tx, completed)
     sql = f"SELECT id, {_HAS_ITEMS} AS has_items {_OF} AND status IN :statuses AND is_held = 0"
     where, locked = {"root": run["id"], "statuses": (*UNFINISHED, "failed")}, set[str]()
-    # An item that ends meanwhile gives its place to one that was held.
+    # An item that ends meanwhile releases a held one, which must then be locked too.
     while rows := [row for row in tx.all(sql, **where) if row["id"] not in locked]:
         for row in rows:
             if row["has_items"]:
@@ -85,7 +88,7 @@ def has_any(tx: Tx, root_id: str, statuses: tuple[str, ...], key: str | None = N
 
 
 def parked_status(run: RunTx) -> str:
-    """A run that has let go is "waiting" if it needs a person, for itself or because no item can go on without one."""
+    """A parked run is "waiting" if it needs a person, or if no item can go on without one. Otherwise it sleeps."""
     sql = (
         "SELECT 1 WHERE EXISTS (SELECT 1 FROM requests WHERE run_id = :root AND state = 'open') "
         f"OR (EXISTS (SELECT 1 {_OF} AND status = 'waiting') AND NOT EXISTS (SELECT 1 {_OF} AND {_ACTIVE}))"
@@ -94,7 +97,10 @@ def parked_status(run: RunTx) -> str:
 
 
 def after_move(item: RunTx, before: str) -> None:
-    """An item's place goes to the next, one that wakes needs a place again, and the last to end wakes its root."""
+    """Follow up an item's change of status.
+
+    One that stops makes room for the next, one that wakes must wait for room again, and the last to end wakes its root.
+    """
     if item["root"] is None or (before, item["status"]) == ("queued", "running"):
         return
     root, key = item.other(item["root"]), item["root_key"]
@@ -102,26 +108,26 @@ def after_move(item: RunTx, before: str) -> None:
         wake(root, key)
     elif root["status"] not in ("paused", "cancelled"):
         if item["status"] == "queued" and before != "running":
-            _wait_for_place(item, root)
+            _hold_if_full(item, root)
         fill(root, key)
     if root["status"] in ("waiting", "sleeping") and (status := parked_status(root)) != root["status"]:
         root.move(status)
 
 
-def _wait_for_place(item: RunTx, root: RunTx) -> None:
-    """One whose own items are unfinished is never held, since a pause would not reach them through it."""
-    if not item["is_held"] and _free_places(root, item["root_key"]) < 0 and not has_any(item.tx, item.id, UNFINISHED):
+def _hold_if_full(item: RunTx, root: RunTx) -> None:
+    """Hold an item if its map is full. One with unfinished items is never held, or a pause would not reach those."""
+    if not item["is_held"] and _room(root, item["root_key"]) < 0 and not has_any(item.tx, item.id, UNFINISHED):
         item.set(is_held=FOR_ITS_TURN)
 
 
-def _free_places(root: RunTx, key: str) -> int:
-    placed = f"status IN ('queued', 'running') AND is_held IN (0, {FOR_MONEY}) AND root_key = :key"
-    [taken] = root.tx.all(f"SELECT COUNT(*) AS n {_OF} AND {placed}", root=root.id, key=key)
+def _room(root: RunTx, key: str) -> int:
+    counted = f"status IN ('queued', 'running') AND is_held IN (0, {FOR_MONEY}) AND root_key = :key"
+    [taken] = root.tx.all(f"SELECT COUNT(*) AS n {_OF} AND {counted}", root=root.id, key=key)
     return int(steps.get(root, key).args["concurrency"] - taken["n"])
 
 
 def fill(root: RunTx, key: str, *, has_money: bool = False) -> None:
-    """Let held items go, up to the map's `concurrency`."""
+    """Release held items, up to the map's `concurrency`. With `has_money`, also those that a cost limit held."""
     where, tx = {"root": root.id, "key": key}, root.tx
     if has_money:
         nested = f"i.root IN (SELECT id {_OF}) AND i.is_held = {FOR_MONEY}"
@@ -130,7 +136,7 @@ def fill(root: RunTx, key: str, *, has_money: bool = False) -> None:
         held = f"SELECT id {_OF} AND status = 'queued' AND is_held = {FOR_MONEY} AND root_key = :key"
         tx.run(f"UPDATE runs SET is_held = {FOR_ITS_TURN} WHERE id IN ({held})", **where)
     waiting = f"SELECT id {_OF} AND status = 'queued' AND is_held = {FOR_ITS_TURN} AND root_key = :key"
-    for row in tx.all(f"{waiting} ORDER BY item LIMIT :free", free=max(_free_places(root, key), 0), **where):
+    for row in tx.all(f"{waiting} ORDER BY item LIMIT :free", free=max(_room(root, key), 0), **where):
         item = root.other(row["id"])
         item.release()
         item.finish()
@@ -145,7 +151,7 @@ def wake(root: RunTx, key: str) -> None:
 
 
 def ask_for_code(item: RunTx) -> bool:
-    """Have an item's root make its code again, and then let it go. False if the map or the root has ended."""
+    """Wake an item's root, whose node builds the item's agent or workflow. False if the map or the root has ended."""
     root, key = item.other(item["root"]), item["root_key"]
     wake(root, key)
     return steps.get(root, key).is_open and root["status"] not in ENDED

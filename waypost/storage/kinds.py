@@ -29,9 +29,10 @@ from waypost.plain import LongFloat
 
 
 class Kind(NamedTuple):
-    """`build` takes the parts, and before them the value's class if the kind has a `without_class`.
+    """How one kind of value is stored: `parts` takes it apart, and `build` puts it together.
 
-    That gives what a reader sees who does not have the class.
+    A kind with `without_class` also stores the name of the value's class, and `build` takes that class first.
+    `without_class` turns the parts into plain data, for a reader who does not have the class.
     """
 
     tag: str

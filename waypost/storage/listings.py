@@ -1,4 +1,7 @@
-"""The server's pages and counts. Each reads an index and, unless it searches text, only as much as it shows."""
+"""Pages and counts of requests and runs, for the server. Each uses an index, and reads only the rows that it shows.
+
+A search for words is the exception.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,20 +18,20 @@ Order = Literal["oldest", "newest", "expiring"]
 
 MAX_WORDS = 10
 FEW = 300
-"""A person with no more requests than this has them looked up by id. For one with more, a page soon fills."""
+"""Up to this many of a person's requests are looked up by id. With more, a scan of everyone's soon fills a page."""
 _EXACT = ("workflow", "tool", "status", "root")
 _OPEN = "state = 'open' AND (expires_at IS NULL OR expires_at > :now)"
 _SETTLED = f"state <> 'open' AND {requests.OF_PEOPLE}"
 _DEADLINE = "COALESCE(expires_at, 1e18)"
 _WORDS_OF_A_RUN = "LOWER(id || ' ' || user_id || ' ' || title || ' ' || COALESCE(error, ''))"
-"""As an index on SQLite has it."""
+"""Must equal the expression of the index `runs_by_words`, or SQLite will not use that."""
 _SEAT = "EXISTS (SELECT 1 FROM seats WHERE request_id = requests.id AND"
 _HAS_OPEN_SEAT = (
     f"{_SEAT} seats.kind <> 'voter' AND opens_at <= :now AND CASE WHEN requests.user_id = :name "
     f"THEN seats.kind = 'group' AND name = '{USER}' ELSE name <> '{USER}' AND name IN :groups END) "
     f"AND NOT {_SEAT} seats.kind = 'voter' AND name = :name)"
 )
-_IS_NOT_HER_APPROVAL = "(user_id <> :name OR kind = 'question' AND (about = 'question' OR workflow IN :asking))"
+_IS_NOT_OWN_APPROVAL = "(user_id <> :name OR kind = 'question' AND (about = 'question' OR workflow IN :asking))"
 _WAS_NAMED = f"user_id = :name OR {_SEAT} name IN :groups)"
 
 
@@ -98,7 +101,7 @@ def _for(tx: Tx, user: str | None, decider: Decider | None, search: Search) -> t
     state = _SETTLED if search.settled else _OPEN
     if decider is None:
         return state, {}
-    unseated = f"has_seats = 0 AND {_IS_NOT_HER_APPROVAL}" if search.to_decide else "has_seats = 0"
+    unseated = f"has_seats = 0 AND {_IS_NOT_OWN_APPROVAL}" if search.to_decide else "has_seats = 0"
     theirs = f"{state} AND ({unseated} OR {_WAS_NAMED if search.settled else _HAS_OPEN_SEAT})"
     params: dict[str, Any] = {"name": decider.name, "groups": decider.groups, "asking": decider.user_interrupts}
     if user is not None:
@@ -172,12 +175,12 @@ def some_requests(tx: Tx, user: str | None, ids: list[str]) -> list[Request]:
 
 
 def requests_around(tx: Tx, run_id: str) -> list[Request]:
-    """A run's requests, and those with seats in the runs that it tells of.
+    """A run's requests, and the requests with seats of every run whose data it may show.
 
     Those are the earlier runs of its thread, the run that it undoes, those that it is a fork or a copy of, its items,
     and so on for each of them.
     """
-    told, new = set[str](), {find_run(tx, run_id)["id"]}
+    related, new = set[str](), {find_run(tx, run_id)["id"]}
     while new:
         rows = tx.all(
             "SELECT id, undoes, fork FROM runs JOIN "
@@ -186,11 +189,11 @@ def requests_around(tx: Tx, run_id: str) -> list[Request]:
             ids=list(new),
         )
         ids = [row["id"] for row in rows]
-        told.update(new, ids)
+        related.update(new, ids)
         new = {row["id"] for row in tx.all("SELECT id FROM runs WHERE root IS NOT NULL AND root IN :ids", ids=ids)}
-        new = new.union(*(filter(None, [row["undoes"], *steps.ancestors(row)]) for row in rows)) - told
+        new = new.union(*(filter(None, [row["undoes"], *steps.ancestors(row)]) for row in rows)) - related
     sql = f"{requests.SELECT} WHERE run_id IN :ids AND {requests.OF_PEOPLE} AND (has_seats = 1 OR run_id = :id)"
-    return [requests.as_request(row) for row in tx.all(f"{sql} ORDER BY seq", ids=list(told), id=run_id)]
+    return [requests.as_request(row) for row in tx.all(f"{sql} ORDER BY seq", ids=list(related), id=run_id)]
 
 
 def _listed(row: Row) -> Listed:

@@ -1,4 +1,4 @@
-"""Proof that a run's owner is gone. A pid is none; an OS lock that has come free is."""
+"""Proves that a run's owner is gone, by a file lock that it held for its whole life. A pid could have been reused."""
 
 import os
 import secrets
@@ -31,7 +31,7 @@ class Owner:
         return os.path.basename(self._lock.get().lock_file)
 
     def take_lock(self) -> str:
-        """Before any row names this owner."""
+        """Call this before any row names this owner, or another process could take it for dead."""
         return self.id
 
     def is_local(self, owner: str) -> bool:
@@ -71,7 +71,7 @@ class Owner:
         return True
 
     def _gate(self, timeout: float = -1) -> FileLock:
-        """One probe at a time, or a probe would look like a live owner to another."""
+        """One process tests the locks at a time. A test takes a lock, so to another it would look like the owner."""
         return FileLock(self._folder / "gate", timeout=timeout)
 
     @cached_property

@@ -27,6 +27,7 @@ def advance(tx: Tx, user: str, steps: int) -> int:
 
 
 def note_shrinking(tx: Tx, user: str, version: int) -> None:
+    """Rows were deleted at this version. A search that catches up cannot see that from the rows that are left."""
     _set(tx, user, "shrunk", version)
 
 
@@ -59,12 +60,12 @@ def last_deletion(tx: Tx, user: str) -> float:
 
 
 def note_deletion_from(tx: Tx, user: str, namespace: tuple[str, ...], asked_at: float) -> None:
-    _set(tx, user, digest("deleted", namespace), max(asked_at, last_deletion_from(tx, user, namespace)))
+    _set(tx, user, f"deleted:{digest(namespace)}", max(asked_at, last_deletion_from(tx, user, namespace)))
 
 
 def last_deletion_from(tx: Tx, user: str, namespace: tuple[str, ...]) -> float:
     """When the user last asked to have an item of this namespace deleted, or 0."""
-    return _get(tx, user, digest("deleted", namespace)) or 0
+    return _get(tx, user, f"deleted:{digest(namespace)}") or 0
 
 
 def work_began_at(tx: Tx, run: Row) -> float:
@@ -82,8 +83,8 @@ def may_learn(tx: Tx, user: str, run_id: str, started_at: float) -> bool:
     return _get(tx, user, digest(run_id)) is None and not forgotten_since(tx, user, started_at)
 
 
-def claim_lesson(tx: Tx, user: str, run_id: str, started_at: float) -> bool:
-    """`may_learn`, and if so, this transaction is the only one that ever will."""
+def claim_learning(tx: Tx, user: str, run_id: str, started_at: float) -> bool:
+    """Whether this transaction may learn from the run. If so, no later one may."""
     lock(tx, user)
     if allowed := may_learn(tx, user, run_id, started_at):
         _set(tx, user, digest(run_id), tx.now)
@@ -91,10 +92,10 @@ def claim_lesson(tx: Tx, user: str, run_id: str, started_at: float) -> bool:
 
 
 def drop_old(tx: Tx) -> None:
-    """Stop noting which runs were learned from, long after the last try to learn from them again."""
+    """Delete the old marks about single runs. Those about deletions stay, since an older run may wait for years."""
     tx.run(
-        "DELETE FROM memory_marks WHERE name NOT IN :kept AND value < :cutoff",
-        kept=["version", "shrunk", "forgotten", "deleted"],
+        "DELETE FROM memory_marks WHERE name NOT IN :kept AND name NOT LIKE 'deleted%' AND value < :cutoff",
+        kept=["version", "shrunk", "forgotten"],
         cutoff=tx.now - MARK_SECONDS,
     )
 

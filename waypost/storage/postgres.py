@@ -72,7 +72,7 @@ class _Writer(threading.local):
 
 
 class _Lane(Lane):
-    """Its threads, and their connections."""
+    """Threads that share a pool of connections."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size, "waypost-postgres")
@@ -92,8 +92,8 @@ class Postgres(Database):
         self._params = _parse(url)
         given = self._params.get
         self.name = f"postgresql://{given('host', '')}:{given('port', 5432)}/{given('dbname', '')}"
-        # The server ends a frozen process's transaction. Its other transactions give up their wait for a
-        # lock sooner, or each would inherit the lock and hold it as long again.
+        # The server ends the transaction of a frozen process, which frees its locks. A wait for a lock must end
+        # sooner than that, or the same process's next transaction would get the lock and hold it as long again.
         idle_seconds = min(max(lease / 2, 2), 3600)
         self._bounds = (
             f"SET LOCAL idle_in_transaction_session_timeout = {round(idle_seconds * 1000)}; "
@@ -129,7 +129,7 @@ class Postgres(Database):
             connection.commit()
             return result
 
-        return self._persist(self._lane.get(), transact)
+        return self._with_retries(self._lane.get(), transact)
 
     async def scrub(self) -> None:
         """Free the space of deleted rows. The server's write-ahead log and backups are its operator's."""
@@ -138,7 +138,7 @@ class Postgres(Database):
             tables = sql.SQL(", ").join(map(sql.Identifier, postgres_schema.tables(self._tx(connection, 0))))
             connection.execute(sql.SQL("VACUUM (SKIP_LOCKED) {}").format(tables))
 
-        await asyncio.to_thread(self._persist, self._lane.get(), vacuum)
+        await asyncio.to_thread(self._with_retries, self._lane.get(), vacuum)
 
     def close(self) -> None:
         if self._closed_at is not None:
@@ -160,7 +160,7 @@ class Postgres(Database):
             connection.commit()
             return identity
 
-        self._seed, self.identity = self._persist(self._lane.get(), prepare)
+        self._seed, self.identity = self._with_retries(self._lane.get(), prepare)
         self._is_open = True
         # Not under the temporary folder, whose cleaners would make a live owner look dead.
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -194,7 +194,7 @@ class Postgres(Database):
             connection.commit()
             return results[0]
 
-        return self._persist(lane, transact)
+        return self._with_retries(lane, transact)
 
     def _begin(self, connection: Connection, statements: str) -> PostgresTx | None:
         """One round trip, whose last statement gives the time."""
@@ -204,7 +204,7 @@ class Postgres(Database):
     def _tx(self, connection: Connection, now: float) -> PostgresTx:
         return PostgresTx(psycopg.RawCursor(connection), now, self._schema)
 
-    def _persist(self, lane: _Lane, transact: Callable[[Connection], T]) -> T:
+    def _with_retries(self, lane: _Lane, transact: Callable[[Connection], T]) -> T:
         """Try until it works, or fails for a reason that waiting will not mend."""
         began, pause = time.monotonic(), 0.01
         while True:
@@ -215,7 +215,7 @@ class Postgres(Database):
                 deadline = began + RETRY_SECONDS
                 if self._closed_at is not None:
                     deadline = min(deadline, self._closed_at + CLOSING_SECONDS)
-                if not self._may_pass(error, pause) or time.monotonic() > deadline:
+                if not self._is_temporary(error, pause) or time.monotonic() > deadline:
                     raise self._explained(error) from None
                 if error.sqlstate not in _CONTENDED and pause > 0.2 and not self._is_down:
                     self._is_down = True
@@ -228,11 +228,11 @@ class Postgres(Database):
                     logger.info("Database %s answers again.", self.name)
                 return result
 
-    def _may_pass(self, error: psycopg.Error, pause: float) -> bool:
+    def _is_temporary(self, error: psycopg.Error, pause: float) -> bool:
         code = error.sqlstate
         if code in _CONTENDED:
             return True
-        if not self._is_open:  # A wrong address or password is said at once.
+        if not self._is_open:  # A wrong address or password is reported at once.
             return bool(_NOT_YET.search(str(error)))
         if code is None:
             return isinstance(error, psycopg.OperationalError)
@@ -272,7 +272,7 @@ class Postgres(Database):
                 connection.close()
 
     def _cause(self, error: psycopg.Error) -> str:
-        """The first line alone: the rest may quote a row."""
+        """The error's first line, without the password. The other lines may quote a row."""
         cause = " ".join((error.diag.message_primary or str(error)).partition("\n")[0].split()).rstrip(".")
         password = self._params.get("password")
         return re.sub(rf"(?<!\w){re.escape(password)}(?!\w)", "***", cause) if password else cause
@@ -289,7 +289,7 @@ class Postgres(Database):
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """libpq's own complaints quote the address, password and all."""
+    """The URL's parameters. libpq's own error is not shown, because it quotes the password."""
     params: dict[str, Any] | None = None
     with suppress(psycopg.Error, ValueError):
         params = conninfo_to_dict(url)

@@ -1,7 +1,7 @@
 """What runs wait for. A row is settled once: by a person, the clock, a signal or the items of a map.
 
-One that waits for a person is a request, and is "open"; this table alone opens gates. The others are "armed", and
-waits.py settles them. `wake_at` is when the clock next has something to do with a row.
+A row that waits for a person is a request, and its state is "open". Nothing else can approve a call. Any other row
+is "armed", and waits.py settles it. `wake_at` is when the clock next has something to do with a row.
 """
 
 import unicodedata
@@ -180,7 +180,7 @@ def next_wake(approval: Approval | None, created: float, expires: float | None, 
 
 
 def list_seats(run: RunTx, request: Request) -> None:
-    """Keep the table by which each person's inbox finds the requests that she can decide, and their past ones."""
+    """Write a request's rows in `seats`, by which an inbox finds the requests that a person can or could decide."""
     run.tx.run("DELETE FROM seats WHERE request_id = :id", id=request.id)
     if request.approval is None:
         return
@@ -198,7 +198,7 @@ def list_seats(run: RunTx, request: Request) -> None:
 
 
 def settle(run: RunTx, request: Request, state: str, value: Any = None, by: str | None = None) -> Request:
-    """Settle a row. A run that waited is queued in the same transaction, so none waits for nothing."""
+    """Settle a row. A run that waited for it is queued in the same transaction, so a crash cannot leave it waiting."""
     [row] = run.tx.all(
         "UPDATE requests SET state = :state, value = :value, decided_by = :by, decided_at = :now, "
         "spent = :spent, wake_at = NULL WHERE id = :id RETURNING *",
@@ -227,12 +227,12 @@ def _emit_decision(run: RunTx, request: Request, state: str, value: Any, by: str
 
 
 def spend(run: RunTx, request: Request) -> None:
-    """Mark an outcome as acted on, so that it cannot open anything a second time."""
+    """Mark a settled row as acted on, so that one approval cannot be used twice."""
     run.tx.run("UPDATE requests SET spent = 1 WHERE id = :id", id=request.id)
 
 
 def reopen(run: RunTx, request: Request) -> None:
-    """Take back an approval that came to nothing. The events keep it."""
+    """Open a request again whose approval could not be acted on. The events still show that approval."""
     votes = list(request.votes[:-1])
     expires = request.expires_at.timestamp() if request.expires_at else None
     run.tx.run(
@@ -256,7 +256,7 @@ def amend(run: RunTx, request: Request, reason: str) -> None:
 
 
 def close_open(run: RunTx) -> None:
-    """An unknown outcome stays open, since it needs its answer whatever becomes of the run."""
+    """Close a run's requests. An unknown outcome stays open, since it needs an answer whatever becomes of the run."""
     for request in open_of(run.tx, run.id):
         if request.kind != "unknown_outcome":
             settle(run, request, "closed")

@@ -22,9 +22,9 @@ class Resting:
     waiting: Mapping[str, list[str]] = field(default_factory=dict)
     """The waits of each node that would only stop at the same place, by its id."""
     left_out: Collection[int] = ()
-    """The positions of the `Send` branches that LangGraph is not shown. The step cannot end so."""
+    """The positions of the `Send` branches that are hidden from LangGraph. The step cannot end while any is."""
     others: Collection[str] = ()
-    """The ids of the nodes that it is shown."""
+    """The ids of the nodes that LangGraph is shown."""
 
     @property
     def waits(self) -> list[str]:

@@ -64,7 +64,7 @@ def _kept_items(tx: Tx, run: Row, keys: set[str] | None) -> list[str]:
 
 
 def _inherited(tx: Tx, run: Row, call: Entry) -> Reversal | None:
-    """A write that a fork only copied belongs to the run that made it. If both reversed it, that would happen twice."""
+    """The plan for a write that a fork only copied. Only the run that made it may undo it, or it is undone twice."""
     if not run["parent"] or call.started_at >= run["created_at"] or call.state == "undone":
         return None
     for earlier in steps.ancestors(run):

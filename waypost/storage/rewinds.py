@@ -1,6 +1,7 @@
 """Noticing that the database went back in time, by a restore or a failover, and so may have lost writes.
 
-The one row of `rewinds` holds a mark that each back end compares with something that a restore leaves alone.
+The one row of `rewinds` holds a mark. SQLite compares it with a counter in a file beside the database, and PostgreSQL
+with the server's timeline. After a restore, the two no longer agree.
 """
 
 import logging

@@ -4,13 +4,15 @@ from waypost.storage.database import Tx
 
 
 def is_lasting(ns: str) -> bool:
-    """Any other subgraph has its task's id in its namespace."""
+    """Whether a namespace is that of such a subgraph. Any other has a colon and its task's id in it."""
     return ":" not in ns
 
 
 def changed_since(tx: Tx, thread_id: str, checkpoint_id: str) -> list[tuple[str, str | None, int]]:
-    """For each that has gone on since this checkpoint of the outer graph: its namespace, the checkpoint that it was
-    at then, if any, and its newest step. As in LangGraph, the order of two checkpoints' ids says which came first.
+    """The subgraphs that have gone on since this checkpoint of the outer graph.
+
+    Each comes as its namespace, the checkpoint that it was at then, if any, and its newest step. As in LangGraph, the
+    order of two checkpoints' ids says which came first.
     """
     sql = "SELECT ns, id, step FROM checkpoints WHERE thread_id = :thread AND ns <> '' AND enclosing_id IS NULL"
     then: dict[str, str] = {}

@@ -16,17 +16,17 @@ _LATEST = (
     "(runs.is_held = 0 OR runs.position = 1) AND NOT EXISTS (SELECT 1 FROM runs AS later "
     "WHERE later.thread_id = runs.thread_id AND later.position > runs.position AND later.is_held = 0)"
 )
-"""A thread stands at its latest run that is not waiting its turn."""
+"""The condition for a thread's current run: the latest that is not queued behind another."""
 _CHECKPOINTS = (
     "SELECT checkpoints.id, parent_id, step, run_id, runs.position FROM checkpoints LEFT JOIN runs "
     "ON runs.id = checkpoints.run_id AND runs.thread_id = :thread WHERE checkpoints.thread_id = :thread AND ns = ''"
 )
-"""One that was copied from another thread has no position."""
+"""A checkpoint that was copied from another thread has no position."""
 _SETTLED = (
     f"(EXISTS (SELECT 1 FROM requests WHERE run_id = runs.id AND state <> 'open' AND {OF_PEOPLE}) "
     "OR EXISTS (SELECT 1 FROM runs AS item WHERE item.root = runs.id))"
 )
-"""The requests of a map's items are their root's too, at any depth, and are not looked at."""
+"""The condition for a run that may have a settled request. Any run with items counts, to save searching those."""
 _OWN = "threads.metadata, threads.updated_at AS changed_at, threads.deleted_at, threads.holds_name, threads.tickets"
 _HEADS = (
     f"SELECT runs.thread_id, runs.user_id, runs.thread, {_OWN}, COALESCE(threads.created_at, (SELECT MIN(created_at) "
@@ -40,7 +40,7 @@ _HEADS = (
 
 @dataclass(frozen=True)
 class Thread:
-    """`id` is a digest of its user and its `name`. `run_id` and `status` are those of the run that it stands at."""
+    """`id` is a digest of its user and its `name`. `run_id` and `status` are those of its current run."""
 
     id: str
     user: str
@@ -86,7 +86,10 @@ def of_user(tx: Tx, user: str) -> list[Thread]:
 
 
 def create(tx: Tx, thread_id: str, user: str, name: str, metadata: Mapping[str, Any], wants_name: bool) -> bool:
-    """False if it exists already. It holds its name if it `wants_name`, and no other user's thread does."""
+    """False if it exists already.
+
+    With `wants_name`, graphs get its name as their `thread_id`, unless another user's thread has taken that name.
+    """
     tx.lock(f"thread:{thread_id}")
     if find(tx, thread_id):
         return False

@@ -1,4 +1,4 @@
-"""The writes that a thread's conversation does not show, so that a model may propose one again in other words.
+"""Finds the writes that a thread's conversation does not show. A model might propose one again in other words.
 
 An edit leaves out all that came after its checkpoint. A run that was stopped, or that failed, leaves out the graph
 step that it was in.

@@ -1,20 +1,19 @@
-"""Each user's share of the fleet. It is counted in SQL, so no crash or flush can leak a place or add one.
+"""Limits how many runs of one user the workers drive at once. They are counted in SQL, so a crash cannot skew it.
 
-A run holds a place while its `lease_until` is recent: as an owner's lease, or on a queued run as a
-worker's word that it is about to claim it.
+A run counts while its `lease_until` is recent. A worker also sets that on a queued run that it is about to claim.
 """
 
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import APP
 
 KEPT_SECONDS = 5.0
-"""How long a place outlasts its lease, so that a dead worker's run goes on before the user's next begins."""
+"""How long a run counts after its lease ends, so that a dead worker's run goes on before the user's next begins."""
 
 _HOLDS = "status IN ('queued', 'running') AND lease_until > :recent"
 
 
 def reserve(tx: Tx, run_id: str, cap: int) -> bool:
-    """Take a place for a run, unless its user has `cap` others."""
+    """Count a run against its user's quota. False if the user has `cap` others already."""
     run = tx.one("SELECT user_id, status FROM runs WHERE id = :id", id=run_id)
     if run is None or not run["user_id"] or run["status"] != "queued":
         return run is not None
@@ -33,7 +32,7 @@ def reserve(tx: Tx, run_id: str, cap: int) -> bool:
 
 
 def within(tx: Tx, cap: int, workflows: list[str], limit: int, like: str | None = None) -> list[Row]:
-    """The oldest queued runs that their users have places for; with `like`, only that run's user's."""
+    """The oldest queued runs that fit in their users' quotas. With `like`, only those of that run's user."""
     whose = "AND user_id = (SELECT user_id FROM runs WHERE id = :like AND user_id <> '')" if like else ""
     return tx.all(
         "SELECT id, workflow, app, line.user_id, status, events FROM "

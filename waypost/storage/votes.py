@@ -40,7 +40,7 @@ def decide(run: RunTx, request: Request, state: str, value: Any, by: str | None,
 
 
 def ask(run: RunTx, asked: Ask) -> Request:
-    """Ask for a decision on something that has no rule to be asked about an edit."""
+    """`requests.ask`, which also follows up an edit. It is for requests with no approval rule to ask about the edit."""
     request = requests.ask(run, asked)
     return succeed(run, request, asked) if request.state == "edited" else request
 
@@ -50,11 +50,11 @@ def succeed(run: RunTx, request: Request, asked: Ask, *, is_gated: bool = True) 
     requests.spend(run, request)
     successor = requests.ask(run, replace(asked, args=request.value))
     editor = request.votes[-1] if request.votes else Vote(request.decided_by or "", (), moment(run.tx.now))
-    # A stand-in stays one for the request that she edited, but not for a seat that her edit added.
+    # A vote by escalation still counts after the edit, unless the edit changed who must approve.
     vote = replace(editor, is_escalated=editor.is_escalated and asked.approval == request.approval)
     approval = successor.approval or Approval()
     if is_gated and not approval.by and request.approval and request.approval.by and vote.by == request.user:
-        return successor  # She could confirm her own call, but her edit is for an approver to decide.
+        return successor  # The user could confirm their own call, but an approver must decide their edit.
     return _count(run, successor, vote, "approved", None) if approval.has_seat_for(vote, request.user) else successor
 
 

@@ -16,7 +16,7 @@ MAX_SECONDS = 100 * 366 * 86_400
 MAX_UNTAKEN_SIGNALS = 10_000
 """For each user."""
 _STOPPED = ("paused", "failed")
-"""Such a run may never go on, so it takes no signal. It looks again when it is resumed."""
+"""A run with such a status may never go on, so it takes no signal until it is resumed."""
 _TOPIC = "user_id = :user AND topic = :topic"
 
 
@@ -25,7 +25,7 @@ def wait(key: str, kind: WaitKind, reason: str, worker: str | None, seconds: flo
 
 
 def arm(run: RunTx, asked: Ask) -> Request:
-    """A wait as it stands now, armed if this is the first time."""
+    """Store a wait unless it is stored already, settle it if it can be, and return it."""
     if (asked.expires or 0) > MAX_SECONDS:
         raise InvalidInput("A run cannot wait for more than 100 years. Give an earlier time.")
     if asked.kind == "signal":
@@ -57,15 +57,15 @@ def fire(run: RunTx) -> None:
 
 
 def look_again(run: RunTx) -> None:
-    """A stopped run goes on, so its receives take what came meanwhile, or time out."""
+    """On a resume, let each `receive` take a signal that came meanwhile, or time out."""
     run.tx.run("UPDATE requests SET wake_at = 0 WHERE run_id = :id AND state = 'armed' AND kind = 'signal'", id=run.id)
     fire(run)
 
 
 def withdraw(run: RunTx, keys: Collection[str] | None = None) -> list[Request]:
-    """Close the waits that nothing will come back to, and return them. With `keys`, only those, or such requests.
+    """Close the waits that no code will come back to, and return them. With `keys`, only those waits or requests.
 
-    A signal that was on its way to one, or that the code has not got yet, goes to the next.
+    A signal that was meant for one of them, and that its code has not read, goes to the next receiver.
     """
     unread = "key IN (SELECT key FROM steps WHERE run_id = :id AND kind = 'wait' AND settled_seq IS NULL)"
     which = "state IN ('armed', 'signalled'" + (")" if keys is None else ", 'open') AND key IN :keys")
@@ -82,7 +82,7 @@ def withdraw(run: RunTx, keys: Collection[str] | None = None) -> list[Request]:
 
 
 def _give_back(run: RunTx, signalled: Request) -> None:
-    """This wait's signal is again the oldest of its topic."""
+    """Put the signal that this wait took back at the front of its topic."""
     assert signalled.tool and signalled.decided_at
     _lock_topic(run.tx, run["user_id"], signalled.tool)
     requests.spend(run, signalled)
@@ -106,6 +106,7 @@ def _pass_on(run: RunTx, topic: str) -> None:
 
 
 def _check(run: RunTx, armed: Request) -> Request:
+    """Settle a wait if its signal or its time has come. A wait for a signal keeps its topic in `tool`."""
     until = armed.expires_at.timestamp() if armed.expires_at else None
     if topic := armed.tool:
         # Under the topic's lock, a signal that races the time-out is either taken here or left for the next.

@@ -1,4 +1,4 @@
-"""Between Waypost's tools and LangChain's."""
+"""Converts between Waypost's tools and LangChain's."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from waypost.tools.toolbox import wire_name
 
 
 class _AsGiven:
-    """LangChain parses the arguments itself, and a validator that converts them must not run twice over."""
+    """Checks the arguments, but passes them on unparsed. LangChain parses them, and would convert them twice."""
 
     def __init__(self, parameters: Parameters, original: BaseTool) -> None:
         self._parameters = parameters

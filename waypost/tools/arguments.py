@@ -1,4 +1,4 @@
-"""Arguments on their way to validation. They are read as they were meant, and none becomes another value."""
+"""Prepares arguments for validation: it decodes JSON that was sent as text, and prevents lossy conversions."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -46,7 +46,7 @@ def for_schema(args: Any, schema: Schema) -> Any:
 
 
 def for_pydantic(args: Any, schema: Schema) -> Any:
-    """The same, for Pydantic. It reads numbers from text itself, but would pay 1 for `true`, and round a decimal."""
+    """The same, for Pydantic. That reads numbers from text itself, but would take `true` for 1 and round a decimal."""
     return _Reading(schema, is_for_pydantic=True).value(args, [schema], ())
 
 

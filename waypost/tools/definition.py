@@ -30,12 +30,12 @@ from waypost.tools.schemas import Parameters, SchemaParameters
 _BY_RISK = ("read", "idempotent", "write")
 
 undoable: "WeakValueDictionary[str, Tool]" = WeakValueDictionary()
-"""The newest tool with each undo, by the name of that. The record imports no code."""
+"""The newest tool for each `undo_name`. The record holds only that name, and stored data never causes an import."""
 
 
 @dataclass(frozen=True)
 class Enclosing:
-    """The tool whose function is running. Its own step is all that covers the tools that it calls."""
+    """The tool whose function is running. The tools that it calls get no steps, so they may be no riskier than it."""
 
     name: str
     effect: Effect
@@ -174,7 +174,7 @@ class Tool:
 
     @property
     def undo_name(self) -> str | None:
-        """By which the record names its undo. It does not change when the code moves to another module."""
+        """The name of its undo on the record. It does not change when the code moves to another module."""
         code = getattr(self.undo, "function", self.undo)
         return self.undo and f"{self.name}:{getattr(getattr(code, 'func', code), '__name__', type(code).__name__)}"
 

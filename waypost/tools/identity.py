@@ -24,60 +24,56 @@ from waypost.storage.classes import fields_of, reachable
 _CLASS = "$class"
 
 
-class _Place(NamedTuple):
-    """What a field's annotation lets stand in it, down to the next model or dataclass."""
+class _Allowed(NamedTuple):
+    """The classes that a field's annotation allows, down to the next model or dataclass, and whether it has a union."""
 
     classes: frozenset[type] = frozenset()
     has_variants: bool = False
 
 
-def of_model(arguments: BaseModel) -> Any:
-    return _fields(arguments)
-
-
 def of_json(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> Any:
-    listed, given = schema["properties"].items(), _form(dict(arguments), _Place())
+    listed, given = schema["properties"].items(), _form(dict(arguments), _Allowed())
     defaults = {name: part["default"] for name, part in listed if isinstance(part, dict) and "default" in part}
-    return {k: v for k, v in given.items() if k not in defaults or not _is_same(v, _form(defaults[k], _Place()))}
+    return {k: v for k, v in given.items() if k not in defaults or not _is_same(v, _form(defaults[k], _Allowed()))}
 
 
 def _is_same(one: Any, other: Any) -> bool:
     return bool(one == other) and digest(one) == digest(other)  # In Python, True == 1.
 
 
-def _form(value: Any, place: _Place) -> Any:
+def _form(value: Any, allowed: _Allowed) -> Any:
     cls: type = type(value)
     match value:
         case Enum():
-            form = _form(value.value, _Place())
+            form = _form(value.value, _Allowed())
         case None | bool() | str():
             return plain(value)
         case int() | float():
             # 10 and 10.0 are the same payment.
             form = plain(int(value) if isinstance(value, int) or value.is_integer() else float(value))
             # A digest takes a long integer for its digits as text.
-            could_be_text = place.has_variants or not place.classes & {int, float}
+            could_be_text = allowed.has_variants or not allowed.classes & {int, float}
             return _named(int, form) if is_long_integer(form) and could_be_text else form
         case Mapping():
-            form = {_key(key): _form(item, place) for key, item in value.items()}
+            form = {_key(key): _form(item, allowed) for key, item in value.items()}
             return _named(dict, form) if _CLASS in form else form
         case list():
-            return [_form(item, place) for item in value]
+            return [_form(item, allowed) for item in value]
         case tuple() | deque():
-            form = [_form(item, place) for item in value]
+            form = [_form(item, allowed) for item in value]
         case set() | frozenset():
-            form = sorted((_form(item, place) for item in value), key=dumps)
+            form = sorted((_form(item, allowed) for item in value), key=dumps)
         case Decimal():
             form = _digits(value)
         case datetime() if value.utcoffset() and 1 < value.year < 9999:
             form = plain(value.astimezone(UTC))
         case _ if _is_record(cls):
-            return _fields(value) if _is_evident(cls, place) else _named(cls, _fields(value))
+            return of_record(value) if _is_evident(cls, allowed) else _named(cls, of_record(value))
         case _ if hasattr(value, "get_secret_value"):
-            form = digest(_form(value.get_secret_value(), place))
+            form = digest(_form(value.get_secret_value(), allowed))
         case _:
             form = plain(value)
-    return _named(cls, form) if place.has_variants else form
+    return _named(cls, form) if allowed.has_variants else form
 
 
 def _named(cls: type, form: Any) -> dict[str, Any]:
@@ -85,7 +81,7 @@ def _named(cls: type, form: Any) -> dict[str, Any]:
 
 
 def _key(key: Any) -> str:
-    return str(_form(key, _Place()) if isinstance(key, Decimal | datetime) else key)
+    return str(_form(key, _Allowed()) if isinstance(key, Decimal | datetime) else key)
 
 
 def _digits(number: Decimal) -> str:
@@ -100,23 +96,24 @@ def _is_record(cls: type) -> bool:
     return issubclass(cls, BaseModel) or dataclasses.is_dataclass(cls)
 
 
-def _fields(record: Any) -> Any:
+def of_record(record: Any) -> Any:
+    """The form of a model or a dataclass."""
     forms = {}
-    for name, (field, place) in _layout(record.__class__).items():
+    for name, (field, allowed) in _layout(record.__class__).items():
         try:
-            form = _form(getattr(record, name, None), place)
+            form = _form(getattr(record, name, None), allowed)
         except InvalidInput:  # A class of the user's own, which only its serializer can write.
             if not isinstance(record, BaseModel):
                 raise
-            form = _form(record.model_dump(include={name}, by_alias=False, warnings=False).get(name), place)
+            form = _form(record.model_dump(include={name}, by_alias=False, warnings=False).get(name), allowed)
         if isinstance(record, RootModel):
             return form
-        if not _has_default(record, name, field, form, place):
+        if not _has_default(record, name, field, form, allowed):
             forms[field.serialization_alias or name] = form
-    return forms | _form(getattr(record, "model_extra", None) or {}, _Place())
+    return forms | _form(getattr(record, "model_extra", None) or {}, _Allowed())
 
 
-def _has_default(record: Any, name: str, field: FieldInfo, form: Any, place: _Place) -> bool:
+def _has_default(record: Any, name: str, field: FieldInfo, form: Any, allowed: _Allowed) -> bool:
     if field.is_required():
         return False
     # A factory may give a new id or the time, and leaving that out twice is making the same call twice.
@@ -126,17 +123,17 @@ def _has_default(record: Any, name: str, field: FieldInfo, form: Any, place: _Pl
         default = field.get_default(call_default_factory=True, validated_data=getattr(record, "__dict__", {}))
         value = getattr(record, name, None)
         is_number = type(value) in (int, float, Decimal) and type(default) in (int, float, Decimal)
-        return value is default or (value == default if is_number else _is_same(form, _form(default, place)))
+        return value is default or (value == default if is_number else _is_same(form, _form(default, allowed)))
     except InvalidInput:
         return False
 
 
 @lru_cache(maxsize=1024)
-def _layout(cls: Any) -> dict[str, tuple[FieldInfo, _Place]]:
+def _layout(cls: Any) -> dict[str, tuple[FieldInfo, _Allowed]]:
     fields = getattr(cls, "__pydantic_fields__", None) or {
         each.name: _as_field(each) for each in (dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ())
     }
-    return {name: (fields[name], _place(annotation)) for name, annotation in fields_of(cls).items()}
+    return {name: (fields[name], _allowed_by(annotation)) for name, annotation in fields_of(cls).items()}
 
 
 def _as_field(field: dataclasses.Field[Any]) -> Any:
@@ -145,20 +142,20 @@ def _as_field(field: dataclasses.Field[Any]) -> Any:
     return Field() if field.default is dataclasses.MISSING else Field(field.default)
 
 
-def _place(annotation: Any) -> _Place:
+def _allowed_by(annotation: Any) -> _Allowed:
     parts = reachable([annotation], lambda cls: not _is_record(cls))
     unions = (get_args(each) for each in parts if get_origin(each) in (Union, UnionType))
     has_variants = any(sum(member is not NoneType for member in members) > 1 for members in unions)
-    return _Place(frozenset(each for each in parts if isinstance(each, type)), has_variants)
+    return _Allowed(frozenset(each for each in parts if isinstance(each, type)), has_variants)
 
 
 @lru_cache(maxsize=1024)
-def _is_evident(cls: type, place: _Place) -> bool:
-    """Whether the fields of a model or a dataclass show its class, among all that may stand in its place."""
-    if cls not in place.classes or (place.has_variants and issubclass(cls, RootModel)):
+def _is_evident(cls: type, allowed: _Allowed) -> bool:
+    """Whether the fields of a model or a dataclass tell its class from all the others that are allowed."""
+    if cls not in allowed.classes or (allowed.has_variants and issubclass(cls, RootModel)):
         return False
-    rivals = (each for each in place.classes - {cls} if _is_record(each) or issubclass(each, Mapping) or each is Any)
-    return not place.has_variants or all(_is_record(each) and _stands_out(cls, each) for each in rivals)
+    rivals = (each for each in allowed.classes - {cls} if _is_record(each) or issubclass(each, Mapping) or each is Any)
+    return not allowed.has_variants or all(_is_record(each) and _stands_out(cls, each) for each in rivals)
 
 
 def _stands_out(cls: type, rival: type) -> bool:

@@ -197,8 +197,8 @@ class Connection:
     async def _hold(self) -> None:
         try:
             with self._scope:
-                # Only the handshake gives a session, which is where an HTTP server keeps a user's state.
-                # A server that refuses it may speak just the newer protocol, which has none.
+                # Only the older handshake opens a session, where an HTTP server keeps a user's state.
+                # A server that refuses it may speak only the newer protocol, which has no sessions.
                 for mode in ("legacy", "auto"):
                     await self._open(mode)
                     was_refused = type(self._failure) is MCPError

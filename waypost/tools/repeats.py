@@ -26,7 +26,7 @@ def warning(run: RunTx, call: Call, twins: list[Entry]) -> str | None:
 def is_for_its_user(run: RunTx, tool: Tool) -> bool:
     """Whether a chat's own user confirms the repeat of a tool that has no gate. A new thread would call it unasked.
 
-    That is not so once another has had a hand in the thread, since the state that she goes back to may hold their yes.
+    That ends once someone else has acted in the thread, since the state that the user goes back to may hold a yes.
     """
     return tool.is_foreign and tool.repeatable and branches.is_only_its_users(run)
 

@@ -70,7 +70,7 @@ class ModelParameters:
         read = arguments.for_pydantic(dict(args), self._marked)
         parsed = self._validate(read, True)
         values = {name: getattr(parsed, own) for own, name in self._names.items()}
-        return Checked(values | (parsed.model_extra or {}), identity.of_model(parsed), read=read)
+        return Checked(values | (parsed.model_extra or {}), identity.of_record(parsed), read=read)
 
     @cached_property
     def _marked(self) -> dict[str, Any]:

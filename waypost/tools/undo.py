@@ -55,7 +55,7 @@ async def reverse(scope: Scope, run_id: str, keys: list[str] | None = None) -> l
 
 
 async def _reverse_one(scope: Scope, due: Reversal) -> bool:
-    """False means that a person has seen it, and the write stands."""
+    """Whether the write was undone. If it was not, a person has been told."""
     attempt, name = scope.attempt, f"{scope.place}undo:{digest(*due.place, size=6)}"
     original = attempt.services.undoable.get((attempt.app, due.undo or ""))
     if original is None and due.undo and (app := attempt.services.apps.get(attempt.app)):
