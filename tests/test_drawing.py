@@ -149,7 +149,13 @@ def test_a_workflow_whose_messages_are_plain_data_is_shown(db):
 
 
 def test_a_picture_in_a_result_is_told_by_its_size():
-    data = {"key": "k", "tool": "look", "state": "done", "result": [{"type": "image", "base64": "A" * 4000}]}
+    data = {
+        "key": "k",
+        "tool": "look",
+        "state": "done",
+        "seconds": 1,
+        "result": [{"type": "image", "base64": "A" * 4000}],
+    }
     (entry,) = Reading([Event("r", 1, moment(0), "tool_finished", None, data)]).entries
     assert entry.detail == [{"type": "image", "base64": "(3,000 bytes)"}]
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from operator import add, attrgetter, sub
 from typing import TYPE_CHECKING, Any, Literal, cast
 
+from waypost import payloads
 from waypost.approvals import Approval, Vote
 from waypost.errors import InvalidInput, NotCompleted
 from waypost.spelling import checks_options
@@ -177,6 +178,11 @@ class Event:
     type: str
     worker: str | None
     data: Mapping[str, Any]
+
+    @property
+    def payload(self) -> payloads.Payload:
+        """Its `data`, typed. A type that only a later release knows has no fields."""
+        return payloads.TYPES.get(self.type, payloads.Payload)(**self.data)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import time
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Annotated
 
+import httpx
 import pytest
 from langchain_core import tools as langchain
 from pydantic import BaseModel, Field, field_validator
@@ -17,6 +19,7 @@ from pydantic import BaseModel, Field, field_validator
 from tests.promises.world import until
 from waypost import Agent, InvalidInput, Runner, ToolContext, ToolError, tool
 from waypost.testing import ScriptedModel, call
+from waypost.tools.invoking import _PASSING_ERRORS
 
 
 def results(runner, tools, *lines, **options):
@@ -142,6 +145,23 @@ def test_a_read_is_tried_again_only_for_passing_faults(runner, error, tries):
         raise error
 
     assert results(runner, [look], call("look"))[0].startswith("Error: ") and len(made) == tries
+
+
+@pytest.mark.parametrize("path", _PASSING_ERRORS)
+def test_each_error_that_is_tried_again_is_a_class_of_its_library(path):
+    assert issubclass(resolve_name(path), Exception)
+
+
+def test_an_error_is_not_tried_again_for_its_name_alone(runner):
+    made = []
+
+    @tool(effect="read")
+    def look(own: bool):
+        made.append(own)
+        raise type("Timeout", (Exception,), {})("the player is benched") if own else httpx.ReadTimeout("no reply")
+
+    results(runner, [look], [call("look", own=True), call("look", own=False)])
+    assert sorted(made) == [False, False, False, True]
 
 
 def test_a_read_that_hangs_times_out(runner):

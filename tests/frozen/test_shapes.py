@@ -7,6 +7,7 @@ import secrets
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
@@ -68,6 +69,9 @@ def test_a_run_of_a_release_opens_whole_and_finishes_with_nothing_repeated(back_
         events = frozen["shown"][0]["events"]
         assert as_far_as(events, shown(runner, runs[0].id)["events"][: len(events)]) == events
         assert runner.pending(user=name) == []
+        for event in runner.events(runs[0].id):
+            fields = get_type_hints(type(event.payload))
+            assert event.data.keys() <= fields.keys() and all(hasattr(event.payload, each) for each in fields), event
 
     effects = Counter(WORDING.sub("", line) for line in office.lines("mail", "ring", "refund", "charge", "book"))
     assert all(count == 1 for count in effects.values()), effects

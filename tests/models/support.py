@@ -55,9 +55,9 @@ class Run:
         self.user, self.events, self.usage, self.tokens = user, [], Usage(), []
         self.on_token = self.tokens.append if listen else None
 
-    def emit(self, type, /, **data):
-        self.events.append((type, data))
-        if type == "retry":
+    def emit(self, payload):
+        self.events.append((payload.type, vars(payload)))
+        if payload.type == "retry":
             self.tokens.clear()
 
     def charge(self, usage):

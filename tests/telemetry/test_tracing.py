@@ -20,6 +20,7 @@ from langgraph.types import Command, interrupt
 from tests.telemetry.planted import EMAIL, MASKED, PHONE, TEXT, leaks
 from tests.telemetry.receiver import PROJECT, PROJECT_ID, TENANT_ID, Receiver
 from waypost.engine.control_flow import Failed, Parked, Stopped
+from waypost.payloads import Trace
 from waypost.settings.telemetry import TelemetrySettings
 from waypost.telemetry import outbox, tracing
 from waypost.telemetry.client import masked_client
@@ -60,9 +61,9 @@ async def test_without_the_variables_there_is_no_client_and_no_thread(monkeypatc
     with trace_attempt(SETTINGS, INFO) as trace:
         async with span(trace.enabled, "tool", "refund", {}) as traced:
             traced.output = "paid"
-    send_feedback({"trace_id": "x", "project": "y"}, 1, None)
+    send_feedback(Trace(trace_id="x", project="y"), 1, None)
     assert (trace.enabled, trace.config(), trace.links) == (False, {}, [])
-    assert trace_url({"trace_id": "x", "project": "y"}) is None
+    assert trace_url(Trace(trace_id="x", project="y")) is None
     assert set(threading.enumerate()) <= before
 
 
@@ -240,13 +241,12 @@ async def test_variables_that_contradict_each_other_cost_the_trace_and_not_the_r
 
 async def test_a_link_gives_the_traces_page_and_takes_masked_feedback(receiver):
     (link,) = (await attempt(idle)).links
-    assert link == {"trace_id": receiver.roots[0]["id"], "project": PROJECT}
-    assert f"/o/{TENANT_ID}/projects/p/{PROJECT_ID}/r/{link['trace_id']}" in trace_url(link)
-    assert trace_url({}) is None
+    assert link == Trace(trace_id=receiver.roots[0]["id"], project=PROJECT)
+    assert f"/o/{TENANT_ID}/projects/p/{PROJECT_ID}/r/{link.trace_id}" in trace_url(link)
     send_feedback(link, 0.5, TEXT)
     flush(30)
     (feedback,) = map(json.loads, receiver.posted("/feedback"))
-    assert (feedback["run_id"], feedback["score"], feedback["comment"]) == (link["trace_id"], 0.5, MASKED)
+    assert (feedback["run_id"], feedback["score"], feedback["comment"]) == (link.trace_id, 0.5, MASKED)
 
 
 async def test_while_the_endpoint_hangs_runs_go_on_and_the_backlog_is_bounded(monkeypatch, caplog):

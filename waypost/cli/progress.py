@@ -11,6 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from waypost import payloads
 from waypost.cli import text
 from waypost.cli.lines import LABEL_WIDTH, Line, line_of, plan_text
 from waypost.cli.output import STYLES, Screen
@@ -66,12 +67,11 @@ class Progress:
             yield
 
     def _follow_drafts(self, event: Event) -> None:
-        data, worker = event.data, event.worker
-        match event.type:
-            case "token":
-                self._drafts[worker] = (self._drafts.get(worker, "") + data["text"])[-2000:]
-            case "token_reset" | "message" | "tool_finished" | "task_finished" | "tool_error":
-                self._drafts.pop(worker, None)
+        match event.payload:
+            case payloads.Token(text=more):
+                self._drafts[event.worker] = (self._drafts.get(event.worker, "") + more)[-2000:]
+            case payloads.TokenReset() | payloads.Message() | payloads.Finished() | payloads.ToolError():
+                self._drafts.pop(event.worker, None)
 
     def _view(self) -> RenderableType:
         # Drawn from another thread, so each collection is copied first.

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from waypost import payloads
 from waypost.drawing.text import count, dollars, duration
 from waypost.plain import as_text
 
@@ -20,8 +21,14 @@ Steps = Sequence[Mapping[str, Any]]
 
 STEP_MARKS = {"pending": "○", "running": "▸", "done": "✓", "failed": "✗"}
 
-_UNTOLD = ("queued", "sleeping", "trace", "history", "token", "token_reset")
-_WARNINGS = ("retry", "fallback", "breaker", "budget_warning", "guard", "withheld", "forked")
+_UNTOLD = (
+    payloads.Queued, payloads.Sleeping, payloads.Trace, payloads.History, payloads.Token, payloads.TokenReset,
+    payloads.Stream, payloads.Checkpoint,
+)  # fmt: skip
+_WARNINGS = (
+    payloads.Retry, payloads.Fallback, payloads.Breaker, payloads.BudgetWarning, payloads.Guard, payloads.Withheld,
+    payloads.Forked,
+)  # fmt: skip
 _FOUND = {"happened": "it happened", "did_not_happen": "it did not happen", "unknown": "nobody can tell"}
 _SETTLED = {"did_not_happen": "settled", "abandon": "abandoned"}
 _TONES: dict[str, Tone] = {
@@ -99,104 +106,97 @@ class Reading:
 
     def add(self, event: "Event") -> list[Entry]:
         entries = list(self._read(event))
-        if event.type in ("tool_started", "task_started"):
-            self.busy[event.data["key"]] = entries[0]
-        elif event.type in ("tool_finished", "task_finished", "tool_error"):
-            self.busy.pop(event.data["key"], None)
-        elif event.type == "wait":
-            self.waits[event.data["wait"]] = entries[0]
+        match said := event.payload:
+            case payloads.ToolStarted() | payloads.TaskStarted():
+                self.busy[said.key] = entries[0]
+            case payloads.Finished() | payloads.ToolError():
+                self.busy.pop(said.key, None)
+            case payloads.Wait():
+                self.waits[said.wait] = entries[0]
         return entries
 
     def _read(self, event: "Event") -> Iterator[Entry]:
-        data, type = event.data, event.type
-        entry = partial(Entry, event.seq, event.at, event.worker, name=data.get("tool"), ref=data.get("key"))
-        match type:
-            case "message":
-                yield from _said(entry, data, is_workers=bool(event.worker))
-            case "model":
-                yield self._model(entry, data)
-            case "plan":
-                yield from self._plan(entry, event.worker, data["steps"])
-            case "tool_started":
-                again = (f"attempt {data['attempt']}",) if data["attempt"] > 1 else ()
-                yield entry("call", "call", "info", args=data.get("args"), notes=again)
-            case "task_started":
-                yield entry("task", "task", "info", name=None, detail=(data.get("args") or {}).get("task", ""))
-            case "tool_finished" | "task_finished":
-                yield _ending(entry, data, is_task=type == "task_finished")
-            case "tool_error" | "task_error":
-                yield entry("result" if type == "tool_error" else "other", "error", "bad", detail=data["error"])
-            case "task_sent_back":
-                yield entry("other", "sent back", "warn", name=None, detail=data["reason"])
-            case "verified":
-                yield entry("other", "verify", "info", detail=_FOUND[data["found"]])
-            case "request":
-                self._asked[data["request"]] = event.at
-                yield _request(entry, data)
-            case "decision":
-                asked = self._asked.pop(data["request"], None)
-                waited = None if asked is None else (event.at - asked).total_seconds()
-                yield replace(_decision(entry, data), seconds=waited)
-            case "vote":
-                notes = (f"by {data['by'] or 'someone'}", *(["with changes"] if "args" in data else []))
-                yield entry("other", "vote", "good", notes=notes, detail=data.get("value"), ref=data["request"])
-            case "refused":
-                notes = (f"{data['verb']} by {data['by'] or 'someone'}",)
-                yield entry("other", type, "warn", notes=notes, ref=data["request"], is_minor=True)
-            case "escalated":
-                yield entry("other", type, "warn", notes=(f"to {data['to']}",), ref=data["request"])
-            case "reminder":
-                yield entry("other", type, ref=data["request"], is_minor=True)
-            case "wait":
-                until = data["until"] and datetime.fromisoformat(data["until"])
-                yield entry("wait", "waits", "info", detail=data["reason"], ref=data["wait"], until=until)
-            case "woke":
-                began = self.waits.pop(data["wait"], None)
-                if data["state"] != "closed":
+        type, entry = event.type, partial(Entry, event.seq, event.at, event.worker, name=event.data.get("tool"))
+        match said := event.payload:
+            case payloads.Message():
+                yield from _said(entry, said, is_workers=bool(event.worker))
+            case payloads.Model():
+                yield self._model(entry, said)
+            case payloads.Plan():
+                yield from self._plan(entry, event.worker, said.steps)
+            case payloads.OfCall():
+                yield _of_call(partial(entry, ref=said.key), said)
+            case payloads.OfRequest() if not isinstance(said, payloads.Notified):
+                yield self._of_request(partial(entry, ref=said.request), said, event.at)
+            case payloads.Wait():
+                until = datetime.fromisoformat(said.until) if said.until else None
+                yield entry("wait", "waits", "info", detail=said.reason, ref=said.wait, until=until)
+            case payloads.Woke():
+                began = self.waits.pop(said.wait, None)
+                if said.state != "closed":
                     waited = None if began is None else (event.at - began.at).total_seconds()
-                    yield replace(_waking(entry, data), seconds=waited)
-            case "tool_undone":
-                yield entry("result", "undone", "warn")
-            case "undo":
-                yield entry("other", type, "warn", notes=(f"by {data['by']}",) if data["by"] else (), ref=data["run"])
-            case "check":
-                verdict = {True: "on track", False: "off track", None: "not checked"}[data["on_track"]]
-                is_off = data["on_track"] is False
-                found = entry("other", "check", notes=(verdict,), detail=data["reason"] or None)
+                    yield replace(_waking(entry, said), seconds=waited)
+            case payloads.Undo():
+                yield entry("other", type, "warn", notes=_by(said.by), ref=said.run)
+            case payloads.Check():
+                verdict = {True: "on track", False: "off track", None: "not checked"}[said.on_track]
+                is_off = said.on_track is False
+                found = entry("other", "check", notes=(verdict,), detail=said.reason or None)
                 yield replace(found, tone="warn" if is_off else "plain", is_minor=not is_off)
-            case "running" if data.get("took_over"):
+            case payloads.Running(took_over=True):
                 yield entry("other", "took over", "warn", detail="from a process that stopped while it drove this run")
-            case "running":
-                yield entry("other", type, notes=(f"attempt {data['attempt']}",), is_minor=True)
-            case "completed" | "failed" | "cancelled" | "paused":
-                by = (f"by {data['by']}",) if data.get("by") else ()
-                yield entry("stop", type, _TONES.get(type, "warn"), notes=by, detail=data.get("error"), is_minor=True)
-            case "node":
-                yield entry("other", type, "info", name=data["node"])
-            case "stream" | "checkpoint":
-                pass  # These are kept for LangGraph's clients, and repeat what other events say.
-            case "updates" | "custom":
-                yield entry("other", "returned" if type == "updates" else "wrote", detail=data["value"], is_minor=True)
-            case _ if type not in _UNTOLD:
+            case payloads.Running():
+                yield entry("other", type, notes=(f"attempt {said.attempt}",), is_minor=True)
+            case payloads.Completed():
+                yield entry("stop", type, "good", is_minor=True)
+            case payloads.Failed():
+                yield entry("stop", type, "bad", detail=said.error, is_minor=True)
+            case payloads.Cancelled() | payloads.Paused():
+                yield entry("stop", type, _TONES.get(type, "warn"), notes=_by(said.by), is_minor=True)
+            case payloads.Node():
+                yield entry("other", type, "info", name=said.node)
+            case payloads.Updates() | payloads.Custom():
+                yield entry("other", "returned" if type == "updates" else "wrote", detail=said.value, is_minor=True)
+            case _ if not isinstance(said, _UNTOLD):
                 label = type.removeprefix("tools_").removesuffix("_warning").replace("_", " ")
-                told = (name for name in data if data[name] is not None and name not in ("tool", "key", "args"))
-                rest = ", ".join(f"{name}={as_text(data[name])}" for name in told) or None
-                is_warning = type in _WARNINGS
+                told = {name: value for name, value in event.data.items() if value is not None and name != "tool"}
+                rest = ", ".join(f"{name}={as_text(value)}" for name, value in told.items()) or None
+                is_warning = isinstance(said, _WARNINGS)
                 yield entry("other", label, "warn" if is_warning else "plain", detail=rest, is_minor=not is_warning)
 
-    def _model(self, entry: "partial[Entry]", data: Mapping[str, Any]) -> Entry:
-        """A call with a `key` is on the record, and gets the number that `waypost show --call` takes."""
-        self._model_calls += "key" in data
-        tokens_in, tokens_out = data.get("input_tokens", 0), data.get("output_tokens", 0)
+    def _of_request(self, entry: "partial[Entry]", said: payloads.OfRequest, at: datetime) -> Entry:
+        match said:
+            case payloads.Asked():
+                self._asked[said.request] = at
+                asks = partial(entry, "request", said.kind.removesuffix("_outcome"), _TONES.get(said.kind, "warn"))
+                is_of_call = said.kind == "approval" and said.tool
+                return asks(args=said.args) if is_of_call else asks(name=None, detail=said.reason)
+            case payloads.Decided():
+                asked = self._asked.pop(said.request, None)
+                return replace(_decision(entry, said), seconds=None if asked is None else (at - asked).total_seconds())
+            case payloads.Voted():
+                notes = (f"by {said.by or 'someone'}", *(["with changes"] if said.is_edit else []))
+                return entry("other", "vote", "good", notes=notes, detail=said.value)
+            case payloads.Refused():
+                return entry(
+                    "other", said.type, "warn", notes=(f"{said.verb} by {said.by or 'someone'}",), is_minor=True
+                )
+            case payloads.Escalated():
+                return entry("other", said.type, "warn", notes=(f"to {said.to}",))
+        return entry("other", said.type, is_minor=True)
+
+    def _model(self, entry: "partial[Entry]", call: payloads.Model) -> Entry:
+        """A call that is on the record gets the number that `waypost show --call` takes."""
+        self._model_calls += call.key is not None
         notes = (
-            *([] if data["purpose"] == "turn" else [data["purpose"]]),
-            f"{tokens_in:,} in, {tokens_out:,} out",
-            *([dollars(data["cost"])] if data.get("cost") else []),
-            duration(data["seconds"]),
+            *([] if call.purpose == "turn" else [call.purpose]),
+            f"{call.input_tokens:,} in, {call.output_tokens:,} out",
+            *([dollars(call.cost)] if call.cost else []),
+            duration(call.seconds),
         )
-        name = f"#{self._model_calls} {data['model']}" if "key" in data else str(data["model"])
-        found = entry("model", "model", name=name, notes=notes, is_minor=True)
-        return replace(found, seconds=data["seconds"], tokens=tokens_in + tokens_out, cost=data.get("cost") or 0.0)
+        name = call.model if call.key is None else f"#{self._model_calls} {call.model}"
+        found = entry("model", "model", name=name, notes=notes, ref=call.key, is_minor=True)
+        return replace(found, seconds=call.seconds, tokens=call.input_tokens + call.output_tokens, cost=call.cost)
 
     def _plan(self, entry: "partial[Entry]", worker: str | None, steps: Steps) -> Iterator[Entry]:
         before, self.plans[worker] = self.plans.get(worker, ()), steps
@@ -209,32 +209,52 @@ class Reading:
                 yield entry("plan", "step", "bad" if has_failed else "plain", steps=[step], is_minor=not has_failed)
 
 
-def _said(entry: "partial[Entry]", data: Mapping[str, Any], *, is_workers: bool) -> Iterator[Entry]:
+def _said(entry: "partial[Entry]", message: payloads.Message, *, is_workers: bool) -> Iterator[Entry]:
     """A worker's first message and its answer are left out: they are its task and its report."""
-    text, said = data["text"].strip(), partial(entry, "said", ref=data["id"])
-    if data["role"] == "human":
-        if str(data["id"]).startswith("note:"):
+    text, said = message.text.strip(), partial(entry, "said", ref=message.id)
+    if message.role == "human":
+        if str(message.id).startswith("note:"):
             yield said("note", detail=text, is_minor=True)
         elif not is_workers:
             yield said("user", "info", detail=text, is_minor=True)
-    elif data["role"] != "ai":
+    elif message.role != "ai":
         return
-    elif answers := [call["args"] for call in data["calls"] if call["name"] == "final_answer"]:
+    elif answers := [call["args"] for call in message.calls if call["name"] == "final_answer"]:
         yield said("answer", "good", detail=answers[0], is_minor=True)
-    elif data["calls"] and text:
+    elif message.calls and text:
         yield said("says", "info", detail=text)
-    elif not (data["calls"] or is_workers):
+    elif not (message.calls or is_workers):
         yield said("answer", "good", detail=text, is_minor=True)
 
 
-def _ending(entry: "partial[Entry]", data: Mapping[str, Any], *, is_task: bool) -> Entry:
-    state = data["state"]
-    ended = partial(entry, "report" if is_task else "result", detail=_without_bytes(data.get("result")))
+def _of_call(entry: "partial[Entry]", call: payloads.OfCall) -> Entry:
+    match call:
+        case payloads.ToolStarted():
+            again = (f"attempt {call.attempt}",) if call.attempt > 1 else ()
+            return entry("call", "call", "info", args=call.args, notes=again)
+        case payloads.TaskStarted():
+            return entry("task", "task", "info", name=None, detail=(call.args or {}).get("task", ""))
+        case payloads.Finished():
+            return _ending(entry, call)
+        case payloads.ToolError():
+            return entry("result", "error", "bad", detail=call.error)
+        case payloads.TaskError():
+            return entry("other", "error", "bad", detail=call.error)
+        case payloads.TaskSentBack():
+            return entry("other", "sent back", "warn", name=None, detail=call.reason)
+        case payloads.Verified():
+            return entry("other", "verify", "info", detail=_FOUND[call.found])
+    return entry("result", "undone", "warn")
+
+
+def _ending(entry: "partial[Entry]", call: payloads.Finished) -> Entry:
+    state, is_task = call.state, isinstance(call, payloads.TaskFinished)
+    ended = partial(entry, "report" if is_task else "result", detail=_without_bytes(call.result))
     if state == "done" and is_task:
         return ended("done", "good", name=None)
     if state in ("rejected", "expired"):  # The entry of the decision says so already.
         return ended("not run", "bad", is_minor=True)
-    seconds = None if is_task else data.get("seconds")
+    seconds = None if is_task else call.seconds
     return ended("result", "good", seconds=seconds) if state == "done" else ended(state, "bad", seconds=seconds)
 
 
@@ -250,24 +270,19 @@ def _without_bytes(value: Any) -> Any:
     return value
 
 
-def _waking(entry: "partial[Entry]", data: Mapping[str, Any]) -> Entry:
-    woke = partial(entry, "wait", ref=data["wait"])
-    if data["state"] == "signalled":
-        return woke("signal", "good", notes=(f"from {data['by']}",) if data["by"] else (), detail=data.get("value"))
-    return woke("timed out", "warn") if data["kind"] == "signal" else woke("woke", is_minor=True)
+def _waking(entry: "partial[Entry]", wait: payloads.Woke) -> Entry:
+    woke = partial(entry, "wait", ref=wait.wait)
+    if wait.state == "signalled":
+        return woke("signal", "good", notes=(f"from {wait.by}",) if wait.by else (), detail=wait.value)
+    return woke("timed out", "warn") if wait.kind == "signal" else woke("woke", is_minor=True)
 
 
-def _request(entry: "partial[Entry]", data: Mapping[str, Any]) -> Entry:
-    asked = entry("request", data["kind"].removesuffix("_outcome"), _TONES.get(data["kind"], "warn"))
-    if data["kind"] == "approval" and data["tool"]:
-        return replace(asked, args=data["args"], ref=data["request"])
-    return replace(asked, name=None, detail=data["reason"], ref=data["request"])
-
-
-def _decision(entry: "partial[Entry]", data: Mapping[str, Any]) -> Entry:
-    state, value = data["state"], data["value"]
-    notes = [f"by {data['by']}"] if data["by"] else []
-    if state in ("approved", "edited") and value is not None:
-        notes.append("changed to")
+def _decision(entry: "partial[Entry]", decided: payloads.Decided) -> Entry:
+    state, value = decided.state, decided.value
+    edit = ("changed to",) if state in ("approved", "edited") and value is not None else ()
     label, tone = _SETTLED.get(state, state), _TONES.get(state, "warn")
-    return entry("decision", label, tone, notes=tuple(notes), detail=value, ref=data["request"])
+    return entry("decision", label, tone, notes=_by(decided.by) + edit, detail=value)
+
+
+def _by(who: str | None) -> tuple[str, ...]:
+    return (f"by {who}",) if who else ()

@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.constants import TAG_NOSTREAM
 
+from waypost import payloads
 from waypost.engine import model_steps
 from waypost.engine.scope import Scope, current, in_tool
 from waypost.engine.strands import strand, users_calls
@@ -23,6 +24,7 @@ from waypost.models.tokens import count_message, count_messages
 from waypost.plain import shown, storable
 from waypost.records import Usage
 from waypost.storage import blobs
+from waypost.storage.replies import event_of
 
 _listed_pricer = lru_cache(maxsize=64)(listed_pricer)
 _FORM_OPTIONS = ("response_format", "output_config", "response_json_schema", "response_schema", "format", "tool_choice")
@@ -55,11 +57,12 @@ class DirectCall:
         self.scope = scope
         self._provider, self._model = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
         self._name = f"{self._provider}:{self._model}"
-        self._origin = {
-            "node": metadata.get("langgraph_node"),
-            "namespace": metadata.get("langgraph_checkpoint_ns"),
-            "tags": [tag for tag in tags if not tag.startswith("seq:step")],
-        }
+        self._token = partial(
+            payloads.Token,
+            node=metadata.get("langgraph_node"),
+            namespace=metadata.get("langgraph_checkpoint_ns"),
+            tags=[tag for tag in tags if not tag.startswith("seq:step")],
+        )
         self._is_spoken = TAG_NOSTREAM not in tags
         self._prompt = Prompt(list(messages), "direct", _specs(scope, options.get("tools")))
         self._params = {name: value for name, value in options.items() if isinstance(value, str | int | float)}
@@ -116,8 +119,8 @@ class DirectCall:
     def say(self, chunk: BaseMessage) -> None:
         """From any thread."""
         if self.is_followed and self.step and (text := chunk.text):
-            about = {"id": chunk.id or f"{self.scope.attempt.run_id}:{self.step.key}", **self._origin}
-            self.scope.attempt.on_loop(partial(self.scope.publish, "token", text=storable(str(text)), **about))
+            id = chunk.id or f"{self.scope.attempt.run_id}:{self.step.key}"
+            self.scope.attempt.on_loop(partial(self.scope.publish, self._token(id=id, text=storable(str(text)))))
 
     def fail(self, error: BaseException) -> None:
         if self.step:
@@ -143,8 +146,7 @@ class DirectCall:
         scope.charge(usage)
         is_cut = bool(getattr(reply, "tool_calls", None)) and is_cut_off(reply)
         if self.step is None or is_cut:
-            used = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
-            scope.emit("model", purpose="direct", model=self._name, seconds=seconds, **used)
+            scope.emit(event_of(usage, "direct", self._name, seconds))
         if is_cut:
             # LangChain completes the arguments by guess, which would pay 10 where the model was writing 1000.
             error = ModelFailed(

@@ -8,6 +8,7 @@ from typing import Any
 
 from langgraph.errors import GraphInterrupt, ParentCommand
 
+from waypost import payloads
 from waypost.engine import failures, fingerprints, questions
 from waypost.engine.control_flow import Failed, GivenUp, Parked, Stopped, as_halt
 from waypost.engine.failures import Blame
@@ -214,7 +215,7 @@ class NodeRun:
         scope = await self._open_task()
         if not node.name.startswith("__"):
             attempt.journal.phase = node.name
-            scope.emit("node", node=node.name, step=node.step)
+            scope.emit(payloads.Node(node=node.name, step=node.step))
             attempt.flush_soon()
         return scope
 

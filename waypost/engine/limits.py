@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from waypost import payloads
 from waypost.engine.control_flow import Failed
 from waypost.engine.services import Services
 from waypost.plain import dumps, loads
@@ -87,7 +88,7 @@ class Meter:
             ("day", self._money.daily_budget, self._journal.spent_today),
         ):
             if limit is not None and now - usage.cost < limit * self._money.warn_at <= now:
-                self._journal.emit("budget_warning", budget=name, spent=now, limit=limit)
+                self._journal.emit(payloads.BudgetWarning(budget=name, spent=now, limit=limit))
 
     def over_budget(self) -> bool:
         return self._money.daily_budget is not None and self._journal.spent_today >= self._money.daily_budget

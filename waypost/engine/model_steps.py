@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage
 
+from waypost import payloads
 from waypost.engine import failures
 from waypost.engine.control_flow import as_halt
 from waypost.engine.fingerprints import Prompts
@@ -139,7 +140,7 @@ async def ask(
         await journal.flush("reply")
         if scope.task is None:
             attempt.check()
-    on_token = (lambda text: scope.publish("token", text=text, id=message_id)) if followed else None
+    on_token = (lambda text: scope.publish(payloads.Token(id=message_id, text=text))) if followed else None
     began = time.monotonic()
     reply = await _from_gateway(scope, models, prompt, _Caller(scope, on_token))
     # Providers' message ids can repeat, and LangGraph would take a repeat for an edit.
@@ -200,10 +201,10 @@ class _Caller:
     def user(self) -> str | None:
         return self.scope.attempt.user
 
-    def emit(self, type: str, /, **data: Any) -> None:
-        self.scope.emit(type, **data)
-        if self.on_token and type in ("retry", "fallback"):
-            self.scope.publish("token_reset")
+    def emit(self, payload: payloads.Payload) -> None:
+        self.scope.emit(payload)
+        if self.on_token and isinstance(payload, payloads.Retry | payloads.Fallback):
+            self.scope.publish(payloads.TokenReset())
 
     def charge(self, usage: Usage) -> None:
         self.scope.charge(usage)

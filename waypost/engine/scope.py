@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from waypost import payloads
 from waypost.engine import bare_threads
 from waypost.engine.attempt import Attempt
 from waypost.engine.control_flow import Failed, GivenUp, Parked
@@ -96,13 +97,14 @@ class Scope(NamedTuple):
         """Starts the checkpoint namespaces of the graph that runs here."""
         return self.place and f"{self.attempt.run_id}/{self.place}#"
 
-    def emit(self, type: str, /, **data: Any) -> None:
-        self.attempt.journal.emit(type, self.worker, **data)
+    def emit(self, payload: payloads.Payload) -> None:
+        self.attempt.journal.emit(payload, self.worker)
 
-    def publish(self, type: str, /, **data: Any) -> None:
+    def publish(self, payload: payloads.Token | payloads.TokenReset) -> None:
         """Tell those who follow the run now. Nothing is stored."""
         run_id = self.attempt.run_id
-        self.attempt.services.live.publish(run_id, Event(run_id, 0, moment(time.time()), type, self.worker, data))
+        event = Event(run_id, 0, moment(time.time()), payload.type, self.worker, vars(payload))
+        self.attempt.services.live.publish(run_id, event)
 
     # Steps
 

@@ -1,12 +1,12 @@
 """A model as judge of one statement about a conversation."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from langchain_core.messages import HumanMessage, SystemMessage
 from langsmith import tracing_context
 from pydantic import BaseModel, Field
 
+from waypost import payloads
 from waypost.errors import ModelFailed
 from waypost.evals.checks import Outcome
 from waypost.evals.reports import Check
@@ -37,7 +37,7 @@ class Bill:
     user: str | None = None
     on_token: None = None
 
-    def emit(self, type: str, /, **data: Any) -> None:
+    def emit(self, payload: payloads.Payload) -> None:
         """There is no run to record it in."""
 
     def charge(self, usage: Usage) -> None:

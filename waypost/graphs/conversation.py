@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from waypost import payloads
 from waypost.engine.scope import Scope
 from waypost.errors import InvalidInput
 from waypost.memory import history, window
@@ -44,7 +45,7 @@ async def opening(scope: Scope, state: Mapping[str, Any], said: list[BaseMessage
 def announced(scope: Scope, messages: list[BaseMessage]) -> list[BaseMessage]:
     journal = scope.attempt.journal
     for message in messages:
-        journal.emit("message", scope.worker, journal.message_refs.ref(message))
+        journal.emit(payloads.Message(), scope.worker, journal.message_refs.ref(message))
     return messages
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.types import INTERRUPT
 
+from waypost import payloads
 from waypost.engine.scope import Scope
 from waypost.graphs.built import Built
 from waypost.nodes.drafts import without_drafts
@@ -24,19 +25,19 @@ class Reporter:
         self.follows_subgraphs = SUBGRAPHS in kept and not built.agents
 
     def report(self, namespace: tuple[str, ...], mode: str, data: Any) -> None:
-        more: dict[str, Any] = {}
+        refs = None
         if mode == "updates":
             data = {node: self._visible(update) for node, update in data.items() if not node.startswith("__")}
         elif mode == "values":
-            data, more = self._packed(self._visible(data))
+            data, refs = self._packed(self._visible(data))
         elif mode == "tasks":
             if data.get("interrupts"):
                 return  # It has not ended, and begins again after the pause.
             mode, data = _task(data)
         if namespace or mode not in ("updates", "custom"):
-            self._scope.emit("stream", mode=mode, namespace=list(namespace), value=shown(data), **more)
+            self._scope.emit(payloads.Stream(mode=mode, namespace=list(namespace), value=shown(data), refs=refs))
         else:
-            self._scope.emit(mode, value=shown(data))
+            self._scope.emit((payloads.Updates if mode == "updates" else payloads.Custom)(value=shown(data)))
         self._scope.attempt.flush_soon()
 
     def _visible(self, values: Any) -> Any:
@@ -47,13 +48,13 @@ class Reporter:
             return values
         return without_drafts({key: value for key, value in values.items() if key not in (*self._hidden, INTERRUPT)})
 
-    def _packed(self, values: Any) -> tuple[Any, dict[str, Any]]:
+    def _packed(self, values: Any) -> tuple[Any, list[str] | None]:
         """A conversation is stored once, however many steps show it."""
         said = values.get("messages") if isinstance(values, dict) else None
         if not (isinstance(said, list) and all(isinstance(each, BaseMessage) for each in said)):
-            return values, {}
+            return values, None
         stored = self._scope.attempt.journal.message_refs
-        return values | {"messages": None}, {"refs": stored.fold(stored.refs(said))}
+        return values | {"messages": None}, stored.fold(stored.refs(said))
 
 
 def _task(data: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from langchain_core.messages import AIMessage, BaseMessage
 from pydantic import BaseModel
 
+from waypost import payloads
 from waypost.records import Usage
 
 
@@ -58,8 +59,8 @@ class Caller(Protocol):
     def on_token(self) -> Callable[[str], None] | None:
         """Takes the answer's text as it arrives. None when nobody listens, and then nothing is streamed."""
 
-    def emit(self, type: str, /, **data: Any) -> None:
-        """Add an event, of plain data, to the run's record."""
+    def emit(self, payload: payloads.Payload) -> None:
+        """Add an event to the run's record."""
 
     def charge(self, usage: Usage) -> None:
         """Count one try against the run, as soon as it ends, whether or not it was usable."""

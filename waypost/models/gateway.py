@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from waypost import payloads
 from waypost.errors import InvalidInput, ModelFailed
 from waypost.models import cache, routing
 from waypost.models.choice import Models
@@ -51,7 +52,7 @@ class Gateway:
             reply = cache.unpack(kept)
             with suppress(ValueError):  # An output's own validators may have changed since.
                 parsed = parse_output(reply.message, prompt.output) if prompt.output else None
-                caller.emit("cache_hit", model=reply.model)
+                caller.emit(payloads.CacheHit(model=reply.model))
                 tries.say(reply.model, reply.message)
                 return replace(reply, parsed=parsed)
         reply = await self._ask(models, lineup, tries)
@@ -66,7 +67,7 @@ class Gateway:
         try:
             async with self.controls.slot(f"user:{user or ''}", allowed.rate, allowed.concurrency, settings.max_wait):
                 if purpose in LIGHT_PURPOSES and lineup.light:
-                    tries.caller.emit("route", model=lineup.light.name, purpose=purpose, reason="light work")
+                    tries.caller.emit(payloads.Route(model=lineup.light.name, purpose=purpose, reason="light work"))
                     chain = tuple(dict.fromkeys((lineup.light, *chain)))
                 elif lineup.tiers and purpose in ("turn", "call"):
                     chain = await self._tiers(models, lineup, tries)
@@ -88,7 +89,7 @@ class Gateway:
             tier, reason = tier + escalate, "invalid output"
         chain = lineup.tiers[tier:] + lineup.chain
         rated = rating.model_dump() if rating else {}
-        tries.caller.emit("route", model=chain[0].name, purpose=tries.prompt.purpose, reason=reason, **rated)
+        tries.caller.emit(payloads.Route(model=chain[0].name, purpose=tries.prompt.purpose, reason=reason, **rated))
         return chain
 
     async def _rate(self, lineup: Lineup, tries: Tries) -> routing.Difficulty | None:

@@ -10,6 +10,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Huma
 from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.runnables import RunnableConfig
 
+from waypost import payloads
 from waypost.errors import ModelFailed
 from waypost.models import action, history, replies, routes, streams, thinking
 from waypost.models.client import ABOUT_ONE_PROMPT, Binding, Call, Client, dispensable
@@ -48,9 +49,8 @@ class Tries:
         for client in chain:
             if failures:
                 failed, why = failures[-1]
-                self.caller.emit(
-                    "fallback", model=failed.name, to=client.name, kind=why.kind, error=self._explain(failed, why)
-                )
+                error = self._explain(failed, why)
+                self.caller.emit(payloads.Fallback(model=failed.name, to=client.name, kind=why.kind, error=error))
             try:
                 return await self._ask(client)
             except Fault as fault:
@@ -120,9 +120,11 @@ class Tries:
         self._retry(client, fault, wait=round(wait, 3))
         await asyncio.sleep(wait)
 
-    def _retry(self, client: Client, fault: Fault, **more: Any) -> None:
+    def _retry(self, client: Client, fault: Fault, **change: Any) -> None:
         self._heard.clear()
-        self.caller.emit("retry", model=client.name, kind=fault.kind, error=self._explain(client, fault), **more)
+        self.caller.emit(
+            payloads.Retry(model=client.name, kind=fault.kind, error=self._explain(client, fault), **change)
+        )
 
     def _explain(self, client: Client, fault: Fault) -> str:
         return without_echo(client.explain(fault), " ".join(map(raw_text, self.prompt.messages)))
@@ -134,7 +136,7 @@ class Tries:
         answer = answer_text(message)
         if "".join(self._heard).strip() != answer.strip():
             if self._heard:
-                self.caller.emit("retry", model=model, kind="thinking", error="the text so far was thinking")
+                self.caller.emit(payloads.Retry(model=model, kind="thinking", error="the text so far was thinking"))
             self._on_token(answer)
 
     async def _whole_turn(self, client: Client, call: Call, *, live: bool) -> tuple[AIMessage, Binding]:
@@ -161,7 +163,7 @@ class Tries:
         streamed = not client.never_streams and (client.always_streams or (live and not self._stream_broke))
         binding = client.bind(call, self._without, light=self.prompt.purpose in LIGHT_PURPOSES, streamed=streamed)
         if wait := await controls.breaker_wait(client.breaker_key, settings.breaker):
-            self.caller.emit("breaker", model=client.name, state="open", wait=round(wait, 3))
+            self.caller.emit(payloads.Breaker(model=client.name, state="open", wait=round(wait, 3)))
             raise Fault(f"it kept failing, so its breaker is open for {wait:.0f} s more", "unavailable")
         allowed = client.allowance or settings.per_model
         try:
@@ -174,7 +176,7 @@ class Tries:
         seconds = time.monotonic() - started
         change = await controls.breaker_record(client.breaker_key, settings.breaker, ok=ok, seconds=seconds)
         if change:
-            self.caller.emit("breaker", model=client.name, state=change)
+            self.caller.emit(payloads.Breaker(model=client.name, state=change))
         if isinstance(outcome, Fault):
             if change == "opened":
                 outcome.again = False  # The next try would only meet the breaker, and hide the cause.

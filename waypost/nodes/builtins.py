@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from waypost import payloads
 from waypost.errors import InvalidInput
 from waypost.memory.window import head
 from waypost.models import media
@@ -62,7 +63,7 @@ _EDITED_PLAN = {
 
 def set_plan(step: Step, plan: list[PlanStep]) -> None:
     if plan != step.progress["plan"]:
-        step.report("plan", step.progress["plan"], steps=plan)
+        step.report(payloads.Plan(steps=plan), step.progress["plan"])
         step.progress["plan"] = plan
         if step.scope.worker is None:
             step.attempt.journal.stage(lambda run: run.set(plan=dumps(plan)))

@@ -9,6 +9,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphBubbleUp
 from pydantic import BaseModel, Field
 
+from waypost import payloads
 from waypost.engine import failures, tasks
 from waypost.engine.control_flow import Failed, GivenUp
 from waypost.engine.scope import GUIDANCE, Scope
@@ -156,7 +157,7 @@ class _Job:
         if after := self.assignment["after"] and steps.find(run.tx, run.id, self.assignment["after"]):
             args["first_task"] = after.args.get("first_task", after.args["task"])
         entry = steps.enter(run, self.scope.steps[-1].id, "started", input=dumps(args), effect="read", attempt=1)
-        run.emit("task_started", self.scope.worker, **entry.named)
+        run.emit(payloads.TaskStarted(**entry.named), self.scope.worker)
         return entry
 
     async def _try(self, entry: Entry) -> Entry:
@@ -198,7 +199,7 @@ class _Job:
         found = await consult(self.scope.attempt.services, self.crew.check, CHECK_SECONDS, *given)
         problem = "It did not pass the check." if found is False else "" if found in (None, True) else plain(str(found))
         if problem:
-            self.scope.emit("task_sent_back", key=self.key, tool=self.worker.name, reason=problem)
+            self.scope.emit(payloads.TaskSentBack(key=self.key, tool=self.worker.name, reason=problem))
         return problem
 
     def _brief(self, tx: Tx) -> tuple[str, list[BaseMessage]]:
@@ -219,7 +220,7 @@ class _Job:
     async def _note_failure(self, tries: int, error: str) -> Entry:
         def work(run: RunTx) -> Entry:
             entry = steps.update(run, steps.get(run, self.key), tries=tries, output=dumps(error))
-            run.emit("task_error", self.scope.worker, **entry.named, error=error)
+            run.emit(payloads.TaskError(**entry.named, error=error), self.scope.worker)
             return entry
 
         return await self.journal.commit(work, "task")

@@ -4,6 +4,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
+from waypost import payloads
 from waypost.memory.history import is_note, repaired
 from waypost.nodes import guards, memories
 from waypost.nodes.prompt import briefing
@@ -101,5 +102,5 @@ async def _choose(step: Step, toolbox: Toolbox, request: str, before: list[str])
     chosen = toolbox.index.best(request, OFFERED_TOOLS, success)
     if (both := list(dict.fromkeys([*before, *chosen]))) == before or len(both) <= MANY_TOOLS:
         chosen = both
-    step.scope.emit("tools_offered", tools=chosen)
+    step.scope.emit(payloads.ToolsOffered(tools=chosen))
     return chosen

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from waypost import payloads
 from waypost.engine.scope import Scope
 from waypost.engine.services import Services
 from waypost.errors import InvalidInput
@@ -63,7 +64,7 @@ async def screen(scope: Scope, guards: Iterable[Guard], side: Side, value: Any) 
         found = await check(scope.attempt.services, guard, value, ToolContext.of(scope.attempt))
         if found != value:
             name = getattr(guard.check, "__name__", type(guard.check).__name__)
-            scope.emit("guard", guard=name, on=side, action="refused" if found is None else "changed")
+            scope.emit(payloads.Guard(guard=name, on=side, action="refused" if found is None else "changed"))
         if found is None:
             raise Refused(guard.reply)
         value = found

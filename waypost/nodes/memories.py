@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 
+from waypost import payloads
 from waypost.engine.control_flow import Failed
 from waypost.memory.history import MEMORIES, note
 from waypost.memory.recall import compose
@@ -44,7 +45,7 @@ async def recall(step: Step, request: str, earlier: Sequence[tuple[str | None, S
         grown = await _quoted(step, attempt.user, [*earlier, (step.progress["goal"], found.ids)], room)
         if sum(len(quote.text) for quote in grown) <= room:
             quotes = grown
-    step.scope.emit("recalled", ids=[each for quote in quotes for each in quote.ids])
+    step.scope.emit(payloads.Recalled(ids=[each for quote in quotes for each in quote.ids]))
     return [[quote.before, list(quote.ids), quote.text] for quote in quotes]
 
 

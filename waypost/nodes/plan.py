@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
+from waypost import payloads
 from waypost.engine.model_steps import OutOfTime, Thought, may_be_recorded, think
 from waypost.errors import InvalidInput, ModelFailed
 from waypost.memory.history import calls_of, note, with_unique_ids
@@ -95,7 +96,7 @@ async def _ask(step: Step) -> Thought:
             progress["budget"] = remedy
         else:
             step.messages = refusals.withheld(step.messages, *remedy)
-            scope.emit("withheld", what=remedy[0], ids=remedy[1])
+            scope.emit(payloads.Withheld(what=remedy[0], ids=remedy[1]))
     raise AssertionError("The last try returns or raises.")
 
 

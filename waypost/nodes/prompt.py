@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, SystemMessage
 
+from waypost import payloads
 from waypost.engine.model_steps import think
 from waypost.errors import ModelFailed
 from waypost.memory import window
@@ -157,7 +158,7 @@ async def _compact(step: Step, room: int, name: str) -> None:
         progress["briefing"] = briefing(progress)
     step.messages = result.kept  # Only now: the summary may have run out of time.
     if result.cleared or result.dropped:
-        step.report("compacted", name, cleared=result.cleared, summarised=len(result.dropped))
+        step.report(payloads.Compacted(cleared=result.cleared, summarised=len(result.dropped)), name)
 
 
 async def _summarise(step: Step, dropped: list[BaseMessage], key: str) -> str:

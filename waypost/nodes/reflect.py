@@ -6,6 +6,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 from pydantic import BaseModel, Field
 
+from waypost import payloads
 from waypost.engine.control_flow import Failed
 from waypost.engine.model_steps import OutOfTime, record_failure, think
 from waypost.engine.scope import Scope
@@ -131,7 +132,7 @@ async def _is_on_track(step: Step, answer: Answer | None) -> bool:
     # Its reason can quote an answer that no guard or person has passed.
     is_hidden = step.agent.screens_answer
     reason = "" if is_hidden else check.reason
-    step.scope.emit("check", on_track=check.on_track, reason=reason, final=answer is not None)
+    step.scope.emit(payloads.Check(on_track=check.on_track, reason=reason, final=answer is not None))
 
     def checked(number: int, each: PlanStep) -> PlanStep:
         if number in check.failed:
@@ -173,7 +174,7 @@ async def _ask_for_check(step: Step, answer: Answer | None) -> GoalCheck | None:
         if isinstance(error, OutOfTime):
             record_failure(step.scope, step.scope.fixed(key, "model", "check"), error)
         # A model too small to fill in the form can still do the work.
-        step.scope.emit("check", on_track=None, reason=str(error) or "Time ran out.", final=answer is not None)
+        step.scope.emit(payloads.Check(on_track=None, reason=str(error) or "Time ran out.", final=answer is not None))
         return None
     assert isinstance(thought.parsed, GoalCheck)
     return thought.parsed

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
+from waypost import payloads
 from waypost.approvals import Approval
 from waypost.engine.scope import Scope, current_scope
 from waypost.memory.history import note
@@ -145,17 +146,17 @@ class Step:
     def show(self, message: BaseMessage) -> None:
         """Put a message in the run's conversation."""
         journal = self.attempt.journal
-        journal.emit("message", self.scope.worker, journal.message_refs.ref(message))
+        journal.emit(payloads.Message(), self.scope.worker, journal.message_refs.ref(message))
 
-    def report(self, type: str, known_by: Any, /, **data: Any) -> None:
+    def report(self, payload: payloads.Payload, known_by: Any) -> None:
         """Emit an event of this turn once, though a kill or a pause may make the node begin again."""
-        worker = self.scope.worker
-        mark = self.scope.fixed(self.key(f"{type}:{digest(known_by, data, size=4)}"), "value", type)
+        worker, type = self.scope.worker, payload.type
+        mark = self.scope.fixed(self.key(f"{type}:{digest(known_by, vars(payload), size=4)}"), "value", type)
 
         def emit(run: RunTx) -> None:
             if steps.find(run.tx, run.id, mark.key) is None:
                 steps.keep(run, mark, None)
-                run.emit(type, worker, **data)
+                run.emit(payload, worker)
 
         self.attempt.journal.stage(emit)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
+from waypost import payloads
 from waypost.plain import as_text
 from waypost.records import Event, Request, Run
 from waypost.runs.reader import Reader
@@ -55,73 +56,77 @@ def _cell(value: Any) -> str:
 def _acts(run: Run, events: list[Event], requests: Mapping[str, Request]) -> Iterator[tuple[Event, dict[str, Any]]]:
     models: dict[str | None, str] = {}
     for event in events:
-        data = event.data
-        call = {"tool": data.get("tool"), "call": data.get("key")}
-        match event.type:
-            case "created":
-                actor = None if run.root else data.get("by") or run.user
+        match said := event.payload:
+            case payloads.Created():
+                actor = None if run.root else said.by or run.user
                 yield event, {"action": "asked", "actor": actor, "detail": _input_of(run, events)}
-            case "forked":
-                whence = f"From run {data['parent']}, after turn {data['at']}."
-                yield event, {"action": "forked", "actor": data.get("by"), "detail": whence}
-            case "model" if data["purpose"] in ("turn", "call", "direct"):
-                models[event.worker] = data["model"]
-            case "message" if data["role"] == "ai" and (event.worker in models or run.parent):
+            case payloads.Forked():
+                whence = f"From run {said.parent}, after turn {said.at}."
+                yield event, {"action": "forked", "actor": said.by, "detail": whence}
+            case payloads.Model(purpose="turn" | "call" | "direct"):
+                models[event.worker] = said.model
+            case payloads.Message(role="ai") if event.worker in models or run.parent:
                 proposal = {"action": "proposed", "actor": models.get(event.worker)}
-                for each in data["calls"]:
+                for each in said.calls:
                     yield event, proposal | {"tool": each["name"], "args": each["args"]}
-                if not data["calls"]:
-                    yield event, proposal | {"outcome": "answer", "detail": data["text"]}
-            case "request" | "vote" | "refused" | "decision" | "reminder" | "escalated" | "notified":
-                yield event, _on_request(event, requests[data["request"]])
-            case "woke" if data["state"] == "signalled":
-                yield event, {"action": "signalled", "actor": data["by"], "detail": data["value"]}
-            case "paused":
-                yield event, {"action": "paused", "actor": data.get("by")}
-            case "queued" if "by" in data:
-                yield event, {"action": "resumed", "actor": data["by"]}
-            case "undo":
-                yield event, {"action": "undo", "actor": data["by"], "detail": f"By run {data['run']}."}
-            case "tool_undone":
-                yield event, {"action": "undone"} | call
-            case "tool_started" | "task_started":
-                yield event, {"action": "started", "args": data.get("args")} | call
-            case "verified":
-                yield event, {"action": "verified", "outcome": data["found"]} | call
-            case "tool_error" | "task_error":
-                yield event, {"action": "finished", "outcome": "error", "detail": data["error"]} | call
-            case "tool_finished" | "task_finished":
-                yield (
-                    event,
-                    {"action": "finished", "outcome": data["state"], "detail": data.get("result")} | call,
-                )
-            case "completed" | "failed" | "cancelled":
-                ended = {"actor": data.get("by"), "outcome": event.type, "detail": data.get("error")}
-                yield event, {"action": "ended"} | ended
+                if not said.calls:
+                    yield event, proposal | {"outcome": "answer", "detail": said.text}
+            case payloads.OfRequest():
+                yield event, _on_request(said, requests[said.request])
+            case payloads.OfCall() if act := _on_call(said):
+                yield event, act | {"tool": said.tool, "call": said.key}
+            case payloads.Woke(state="signalled"):
+                yield event, {"action": "signalled", "actor": said.by, "detail": said.value}
+            case payloads.Paused():
+                yield event, {"action": "paused", "actor": said.by}
+            case payloads.Queued(is_resumed=True):
+                yield event, {"action": "resumed", "actor": said.by}
+            case payloads.Undo():
+                yield event, {"action": "undo", "actor": said.by, "detail": f"By run {said.run}."}
+            case payloads.Completed():
+                yield event, {"action": "ended", "outcome": said.type}
+            case payloads.Failed():
+                yield event, {"action": "ended", "outcome": said.type, "detail": said.error}
+            case payloads.Cancelled():
+                yield event, {"action": "ended", "outcome": said.type, "actor": said.by}
 
 
-def _on_request(event: Event, request: Request) -> dict[str, Any]:
-    data, approval = event.data, request.approval
+def _on_call(said: payloads.OfCall) -> dict[str, Any] | None:
+    match said:
+        case payloads.ToolStarted() | payloads.TaskStarted():
+            return {"action": "started", "args": said.args}
+        case payloads.Verified():
+            return {"action": "verified", "outcome": said.found}
+        case payloads.ToolError() | payloads.TaskError():
+            return {"action": "finished", "outcome": "error", "detail": said.error}
+        case payloads.Finished():
+            return {"action": "finished", "outcome": said.state, "detail": said.result}
+        case payloads.ToolUndone():
+            return {"action": "undone"}
+    return None
+
+
+def _on_request(said: payloads.OfRequest, request: Request) -> dict[str, Any]:
     call = request.key if request.about == "call" else None
     act = {"request": request.id, "tool": request.tool, "call": call, "args": request.args}
-    match event.type:
-        case "request":
-            seats = list(approval.by) if approval and approval.by else None
-            return act | {"action": "requested", "outcome": data["kind"], "detail": data["reason"], "groups": seats}
-        case "vote":
-            vote = {"action": "voted", "actor": data["by"], "groups": data["groups"], "detail": data.get("value")}
-            return act | vote | (_edit(data["args"]) if "args" in data else {})
-        case "decision":
-            decided = {"action": "decided", "actor": data["by"], "outcome": data["state"], "detail": data["value"]}
-            is_edit = data["state"] in ("approved", "edited") and data["value"] is not None
-            return act | decided | (_edit(data["value"]) if is_edit else {})
-        case "refused":
-            tried = {"actor": data["by"], "groups": data["groups"], "outcome": data["verb"], "detail": data["reason"]}
+    match said:
+        case payloads.Asked():
+            seats = list(request.approval.by) if request.approval and request.approval.by else None
+            return act | {"action": "requested", "outcome": said.kind, "detail": said.reason, "groups": seats}
+        case payloads.Voted():
+            vote = {"action": "voted", "actor": said.by, "groups": said.groups, "detail": said.value}
+            return act | vote | (_edit(said.args) if said.is_edit else {})
+        case payloads.Decided():
+            decided = {"action": "decided", "actor": said.by, "outcome": said.state, "detail": said.value}
+            is_edit = said.state in ("approved", "edited") and said.value is not None
+            return act | decided | (_edit(said.value) if is_edit else {})
+        case payloads.Refused():
+            tried = {"actor": said.by, "groups": said.groups, "outcome": said.verb, "detail": said.reason}
             return act | {"action": "refused"} | tried
-        case "escalated":
-            return act | {"action": "escalated", "groups": [data["to"]]}
-        case "notified":
-            return act | {"action": "notified", "groups": [data["group"]]}
+        case payloads.Escalated():
+            return act | {"action": "escalated", "groups": [said.to]}
+        case payloads.Notified():
+            return act | {"action": "notified", "groups": [said.group]}
     return act | {"action": "reminded"}
 
 
@@ -131,11 +136,12 @@ def _edit(args: Any) -> dict[str, Any]:
 
 def _input_of(run: Run, events: list[Event]) -> Any:
     """All that the run was given: as text if that was one message of text, and otherwise as data."""
-    opening = [event for event in takewhile(lambda event: event.type != "model", events) if not event.worker]
-    if any(event.type == "guard" for event in opening):
+    before_model = takewhile(lambda event: not isinstance(event.payload, payloads.Model), events)
+    opening = [event.payload for event in before_model if not event.worker]
+    if any(isinstance(each, payloads.Guard) for each in opening):
         # What a guard has taken out stays out. A message that it changed comes again under the same id.
-        said = {each.data["id"]: each.data for each in opening if each.type == "message"}
-        return "\n".join(message["text"] for message in said.values() if message["role"] == "human")
+        said = {each.id: each for each in opening if isinstance(each, payloads.Message)}
+        return "\n".join(message.text for message in said.values() if message.role == "human")
     match run.input:
         case {"messages": [{"type": "human", "content": str(text)}], **more} if not more:
             return text

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from waypost import payloads
 from waypost.errors import AlreadyDecided, Expired, Forbidden, InvalidInput
-from waypost.plain import dumps, loads
+from waypost.plain import dumps
 from waypost.records import Request
 from waypost.runs.lifecycle import check_code, successor
 from waypost.storage import calls, requests, steps, votes
 from waypost.storage.database import Row, Tx
 from waypost.storage.requests import DECISIONS
-from waypost.storage.runs import RunStore, RunTx
+from waypost.storage.runs import RunStore, RunTx, stored_events
 
 if TYPE_CHECKING:
     from waypost.graphs.definition import Definition
@@ -115,12 +116,12 @@ async def note_refusal(
     store: RunStore, request: Request, verb: str, by: str | None, groups: tuple[str, ...], error: Forbidden
 ) -> None:
     """Each person's attempt with each verb is stored once, so that repeating it cannot fill the database."""
-    tried = {"request": request.id, "by": by, "verb": verb}
 
     def note(run: RunTx) -> None:
-        earlier = run.tx.all("SELECT data FROM events WHERE run_id = :id AND type = 'refused'", id=run.id)
-        if not any(tried.items() <= loads(row["data"]).items() for row in earlier):
-            run.emit("refused", request.worker, None, {"groups": groups, "reason": str(error)}, **tried)
+        earlier = stored_events(run.tx, run.id, payloads.Refused).values()
+        if not any((each.request, each.by, each.verb) == (request.id, by, verb) for each in earlier):
+            refused = payloads.Refused(request=request.id, by=by, verb=verb, groups=groups, reason=str(error))
+            run.emit(refused, request.worker)
 
     await store.change(request.run_id, note, "refusal")
 
@@ -156,7 +157,7 @@ def take_back(run: RunTx, approved: Request) -> None:
         requests.reopen(run, approved)
         if run["status"] == "queued":
             run.set(error=None)
-            run.move("waiting")
+            run.move(payloads.Waiting())
 
 
 def _expire(run: RunTx, request_id: str) -> None:

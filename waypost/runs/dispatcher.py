@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from waypost import payloads
 from waypost.errors import Incompatible, InvalidInput, WaitTimeout
 from waypost.records import ENDED, UNFINISHED, Event, Run
 from waypost.runs import lifecycle, schedules, starting
@@ -279,12 +280,12 @@ class Dispatcher(Reader):
     def _on_events(self, run: RunTx, events: list[Event]) -> None:
         self.services.live.publish(run.id)
         drive = self._drive_of(run.id)
-        is_unattended = run.is_newly_due or any(event.data.get("late") for event in events)
+        is_due = run["status"] == "queued" and (run.is_newly_due or any(map(_is_late_result, events)))
         if drive and run["status"] == "cancelled":
             drive.lose()
         elif drive and run["pause"] and run["root"]:
             drive.stop("paused", None)
-        elif is_unattended and run["status"] == "queued" and (self.queue or self._registry.has(run)):
+        elif is_due and (self.queue or self._registry.has(run)):
             self.services.spawn(self._dispatch(run.id))
 
     async def _after_drive(self, run_id: str) -> None:
@@ -328,3 +329,7 @@ class Dispatcher(Reader):
 
 def _in_order(events: list[Event], tokens: list[Event]) -> list[Event]:
     return sorted([*events, *tokens], key=lambda event: event.at) if tokens else events
+
+
+def _is_late_result(event: Event) -> bool:
+    return isinstance(said := event.payload, payloads.Finished) and said.late

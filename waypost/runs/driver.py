@@ -195,7 +195,7 @@ class Driver:
 
                 def config() -> Any:
                     made = trace.config()
-                    attempt.journal.emit("trace", **trace.links[-1])
+                    attempt.journal.emit(trace.links[-1])
                     return made
 
                 attempt.trace_config = config

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from waypost import payloads
 from waypost.engine.services import Services
 from waypost.errors import InvalidInput
 from waypost.graphs.agent import Agent
@@ -92,7 +93,7 @@ async def fork(
         run.set(events=cut)  # The copied rows keep their numbers, and so their order among the new ones.
         starting.begin(run, new)
         run.set(fork=columns["fork"])  # It has left its parent's thread, with that thread's branches.
-        run.emit("forked", parent=parent["id"], at=at, model=model if isinstance(model, str) else None, by=by)
+        run.emit(payloads.Forked(parent=parent["id"], at=at, model=model if isinstance(model, str) else None, by=by))
         copies.fork(run, find_run(run.tx, run_id), cut)
 
     if is_object:
@@ -124,6 +125,6 @@ async def copy_thread(services: Services, run_id: str, thread: str, by: str, val
     def fill(run: RunTx) -> None:
         starting.fill(run, new)
         copies.thread(run, find_run(run.tx, run_id))
-        run.move("completed")
+        run.move(payloads.Completed())
 
     await services.store.change(lambda tx: starting.insert(tx, new), fill, "fork")

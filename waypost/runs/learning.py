@@ -4,11 +4,11 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage
 from langsmith import tracing_context
 
+from waypost import payloads
 from waypost.engine.limits import Meter
 from waypost.engine.services import Services
 from waypost.graphs.agent import Agent
@@ -21,7 +21,7 @@ from waypost.nodes.goal import HEARD
 from waypost.plain import as_text, digest, loads, plain
 from waypost.records import Usage
 from waypost.runs.registry import Registry
-from waypost.storage import blobs, memory_marks, spending, steps, views
+from waypost.storage import blobs, memory_marks, replies, spending, steps, views
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import Journal, add_usage
 from waypost.storage.runs import RunTx, app_of, find_run, read_value
@@ -33,10 +33,10 @@ class _Caller:
     user: str | None
     on_token: None = None
     usage: Usage = field(default_factory=Usage)
-    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    events: list[payloads.Payload] = field(default_factory=list)
 
-    def emit(self, type: str, /, **data: Any) -> None:
-        self.events.append((type, data))
+    def emit(self, payload: payloads.Payload) -> None:
+        self.events.append(payload)
 
     def charge(self, usage: Usage) -> None:
         self.usage += usage
@@ -64,7 +64,7 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
 
     async def ask(prompt: Prompt) -> Reply:
         if limit := meter.limit_met(turns=False) or (meter.over_budget() and "the daily budget"):
-            await services.store.change(run_id, lambda run: run.emit("not_learned", limit=limit), "learn")
+            await services.store.change(run_id, lambda run: run.emit(payloads.NotLearned(limit=limit)), "learn")
             raise _AtLimit
         caller, began = _Caller(finished.user), time.monotonic()
 
@@ -72,14 +72,13 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
             add_usage(run, caller.usage)
             if caller.usage.cost:
                 spending.add(run.tx, finished.user, caller.usage.cost)
-            for type, data in caller.events:
-                run.emit(type, **data)
+            for payload in caller.events:
+                run.emit(payload)
 
         try:
             reply = await services.gateway.ask(agent.spec.models, prompt, caller)
             # Only its figures: the prompt and the reply quote memories, which must not outlive `forget`.
-            used = {name: getattr(reply.usage, name) for name in ("input_tokens", "output_tokens", "cost")}
-            caller.emit("model", purpose=prompt.purpose, model=reply.model, seconds=time.monotonic() - began, **used)
+            caller.emit(replies.event_of(reply.usage, prompt.purpose, reply.model, time.monotonic() - began))
             return reply
         finally:
             journal.charge(caller.usage)
@@ -151,4 +150,5 @@ def _heard(tx: Tx, row: Row, workflow: Definition) -> list[BaseMessage]:
 
 def _was_refused(tx: Tx, run_id: str) -> bool:
     rows = tx.all("SELECT data FROM events WHERE run_id = :id AND type = 'guard' AND worker IS NULL", id=run_id)
-    return any((act["on"], act["action"]) == ("input", "refused") for act in (loads(row["data"]) for row in rows))
+    acts = (payloads.Guard(**loads(row["data"])) for row in rows)
+    return any((act.on, act.action) == ("input", "refused") for act in acts)

@@ -6,6 +6,7 @@ queued ──claim──► running ──release──► waiting | sleeping �
 
 from typing import TYPE_CHECKING
 
+from waypost import payloads
 from waypost.errors import Busy, Incompatible, InvalidInput
 from waypost.plain import dumps, loads, searchable
 from waypost.records import ENDED, UNFINISHED
@@ -69,7 +70,7 @@ def revive(run: RunTx, definition: "Definition | None", me: Owner, by: str | Non
     waits.fire(run)
     if status in ("paused", "failed"):
         run.set(error=None)
-        run.move("queued", by=by)
+        run.move(payloads.Queued(is_resumed=True, by=by))
         waits.look_again(run)
     run.set(pause=0, paused_by=None)
     _revive_items(run, me, by)
@@ -101,10 +102,10 @@ def claim(run: RunTx, me: Owner, lease: float, kind: str) -> bool:
     if run["pause"]:
         stop(run, "paused")
     elif run["starts_at"] and run["starts_at"] > run.tx.now + 0.001:
-        run.move("sleeping")
+        run.move(payloads.Sleeping())
     elif not (was == "queued" and items.hold_for_money(run)):
         run.set(owner=me.id, fence=run["fence"] + 1, lease_until=run.tx.now + lease, error=None)
-        run.move("running", attempt=run["fence"], took_over=was == "running", kind=kind)
+        run.move(payloads.Running(attempt=run["fence"], took_over=was == "running", kind=kind))
         return True
     return False
 
@@ -115,9 +116,9 @@ def park(run: RunTx, wait_ids: list[str], stop_as: str | None) -> bool:
     if run["pause"] or stop_as == "paused":
         stop(run, "paused")
     elif not requests.any_settled(run.tx, wait_ids):
-        run.move(items.parked_status(run))
+        run.move(items.parked(run))
     elif stop_as:
-        run.move(stop_as)
+        run.move(payloads.Queued())
     else:
         return False
     return True
@@ -127,9 +128,9 @@ def stop(run: RunTx, status: str) -> None:
     if run["root"] and status == "paused":  # Its root may have been resumed while it was stopping.
         status = "queued"
     if run["pause"] or status == "paused":
-        run.move("paused", by=run["paused_by"] if run["pause"] else None)
+        run.move(payloads.Paused(by=run["paused_by"] if run["pause"] else None))
     else:
-        run.move(status)
+        run.move(payloads.Queued())
 
 
 def leave(run: RunTx, error: str) -> None:
@@ -142,7 +143,7 @@ def give_up(run: RunTx, error: str) -> None:
     """Nobody else will take up a run that was left. It waits on, if a person can still change its course."""
     if run["status"] == "queued" and requests.open_of(run.tx, run.id):
         run.set(error=None)
-        run.move("waiting")
+        run.move(payloads.Waiting())
     elif run["status"] == "queued":
         fail(run, error, "Incompatible")
 
@@ -155,7 +156,7 @@ def complete(run: RunTx, learns: bool) -> None:
         )
     close(run)
     run.set(phase=None)
-    run.move("completed")
+    run.move(payloads.Completed())
     if learns:
         run.owe("learn")
 
@@ -165,7 +166,7 @@ def fail(run: RunTx, error: str, kind: str) -> None:
     requests.close_open(run)
     _end_plan(run, "failed")
     run.set(error=searchable(error))
-    run.move("failed", error=error, kind=kind)
+    run.move(payloads.Failed(error=error, kind=kind))
 
 
 def close(run: RunTx, by: str | None = None) -> None:
@@ -187,7 +188,7 @@ def pause(run: RunTx, me: Owner, by: str | None) -> None:
         run.set(pause=1)
     elif run["status"] != "paused":
         run.set(fence=run["fence"] + 1)
-        run.move("paused", by=by)
+        run.move(payloads.Paused(by=by))
     for row in items.of(run.tx, run.id, statuses=UNFINISHED):
         if not row["is_held"]:
             pause(run.other(row["id"]), me, by)
@@ -200,7 +201,7 @@ def cancel(run: RunTx, by: str | None) -> None:
         close(run, by)
         _end_plan(run, "pending")
         run.set(fence=run["fence"] + 1)
-        run.move("cancelled", by=by)
+        run.move(payloads.Cancelled(by=by))
     cancel_items(run, by)
 
 

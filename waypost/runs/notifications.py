@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from requests import RequestException, post
 
+from waypost import payloads
 from waypost.approvals import USER
 from waypost.engine.services import Services
 from waypost.engine.threads import Threads
@@ -120,9 +121,10 @@ async def _notify(store: RunStore, settings: ServerSettings, threads: Threads, r
         sql = "SELECT type, data FROM events WHERE run_id = :id AND (seq = :seq OR seq > :seq AND type = 'notified')"
         if not (events := tx.all(f"{sql} ORDER BY seq", id=run_id, seq=seq)):
             raise NotFound(f"Run {run_id} was erased.")
-        cause, *later = [loads(event["data"]) for event in events]
-        sent = {(each["group"], each["number"]) for each in later if each["event"] == seq}
-        return events[0]["type"], requests.find(tx, cause["request"]), sent
+        cause = payloads.OfRequest(**loads(events[0]["data"]))
+        later = [payloads.Notified(**loads(event["data"])) for event in events[1:]]
+        sent = {(each.group, each.number) for each in later if each.event == seq}
+        return events[0]["type"], requests.find(tx, cause.request), sent
 
     type, request, sent = await store.db.read(read)
     if request.state != "open":
@@ -132,7 +134,7 @@ async def _notify(store: RunStore, settings: ServerSettings, threads: Threads, r
 
     async def deliver(channel: Channel) -> bool:
         def record(run: RunTx) -> None:
-            run.emit("notified", request=request.id, event=seq, group=channel.group, number=channel.number)
+            run.emit(payloads.Notified(request=request.id, event=seq, group=channel.group, number=channel.number))
 
         is_sent: bool = await threads.run(partial(channel.send, title, body))
         if is_sent:

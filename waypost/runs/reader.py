@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+from waypost import payloads
 from waypost.engine.services import Services
 from waypost.errors import Incompatible, InvalidInput, NotFound
-from waypost.plain import loads
 from waypost.records import Content, Event, ModelCall, Request, Reversal, Run, Status, ToolCall
 from waypost.runs.registry import Registry
 from waypost.runs.starting import thread_id
 from waypost.storage import replies, requests, reversals, spending, views, waits
 from waypost.storage.database import Row, Tx
-from waypost.storage.runs import find_run, searchable
+from waypost.storage.runs import find_run, searchable, stored_events
 
 if TYPE_CHECKING:
     from waypost.graphs.definition import Definition
@@ -167,10 +167,9 @@ class Reader:
             return await self._read(read)
         return found
 
-    async def _trace_link(self, run_id: str) -> Any:
-        sql = "SELECT data FROM events WHERE run_id = :id AND type = 'trace' ORDER BY seq DESC LIMIT 1"
-        row = await self._read(lambda tx: tx.one(sql, id=find_run(tx, run_id)["id"]))
-        return row and loads(row["data"])
+    async def _trace_link(self, run_id: str) -> payloads.Trace | None:
+        traces = await self._read(lambda tx: stored_events(tx, find_run(tx, run_id)["id"], payloads.Trace))
+        return traces[max(traces)] if traces else None
 
     async def _read(self, work: Callable[[Tx], T]) -> T:
         return await self.services.store.db.read(work)

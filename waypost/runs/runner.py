@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from zoneinfo import ZoneInfo
 
+from waypost import payloads
 from waypost.errors import Incompatible, InvalidInput, NotFound
 from waypost.plain import check_name, dumps, plain
 from waypost.records import UNFINISHED, Event, Run, Schedule
@@ -225,7 +226,7 @@ class AsyncRunner(Decider):
                     lifecycle.cancel_items(undone, by)  # One that failed could be resumed, and write again.
                 else:
                     lifecycle.cancel(undone, by)
-                undone.emit("undo", run=run.id, by=by)
+                undone.emit(payloads.Undo(run=run.id, by=by))
             return starting.fill(run, new)
 
         undo_id = await self.services.store.change(lambda tx: starting.insert(tx, new), begin, "create")
@@ -287,7 +288,7 @@ class AsyncRunner(Decider):
             raise InvalidInput(f"A score is a number, such as 1 for good and 0 for bad, not {score!r}.")
         data = plain({"score": float(score), "comment": comment, "by": by})
         starting.check_size(self.services, "The comment", len(dumps(data)))
-        await self.services.store.change(run_id, lambda run: run.emit("feedback", **data), "feedback")
+        await self.services.store.change(run_id, lambda run: run.emit(payloads.Feedback(**data)), "feedback")
         if link := await self._trace_link(run_id):
             from waypost.telemetry.tracing import send_feedback
 

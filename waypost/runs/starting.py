@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from waypost import payloads
 from waypost.engine.services import Services
 from waypost.errors import Busy, InvalidInput
 from waypost.plain import MAX_NAME, as_text, check_name, digest, dumps, loads, plain, shorten
@@ -281,16 +282,10 @@ def begin(run: RunTx, new: NewRun) -> None:
         branches.mark(run, new.start)
     if new.settings:
         run.put_value("version", dumps(new.settings).encode())
-    run.emit(
-        "created",
-        user=new.user or None,
-        workflow=new.workflow,
-        version=new.version,
-        **({"by": new.by} if new.by else {}),
-    )
+    run.emit(payloads.Created(user=new.user or None, workflow=new.workflow, version=new.version, by=new.by or None))
     if run["starts_at"] and (seconds := run["starts_at"] - run.tx.now) > 0:
         waits.arm(run, waits.wait("start", "timer", "It starts later.", None, seconds))
-        run.move("sleeping")
+        run.move(payloads.Sleeping())
 
 
 def _clear_thread(run: RunTx, new: NewRun) -> list[RunTx]:

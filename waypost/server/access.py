@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from starlette.requests import Request as HttpRequest
 
+from waypost import payloads
 from waypost.approvals import USER
 from waypost.errors import Forbidden, InvalidInput
 from waypost.plain import check_name
@@ -176,17 +177,22 @@ class Caller:
 
     def view_of_event(self, run: Run, event: Event) -> Event:
         """Drafts of an answer and proposed calls are withheld here too, and so are the groups of those who vote."""
-        data, hidden = event.data, ["groups"] if event.type in ("vote", "refused") and not self.reads_all else []
-        if event.type == "message" and self.is_guest(run):
-            calls = [each if each["name"] == "final_answer" else each | {"args": None} for each in data["calls"]]
-            return replace(event, data={**data, "calls": calls})
-        if event.type in ("updates", "stream") and self.is_guest(run):
-            hidden += ["value"]  # A graph's state holds its proposed calls, in any shape.
-        if event.type in ("request", "vote", "decision") and not self._reviews_for(run.user):
+        hidden: dict[str, Any] = {}
+        match event.payload:
+            case payloads.Message(calls=calls) if self.is_guest(run):
+                hidden["calls"] = [each if each["name"] == "final_answer" else {**each, "args": None} for each in calls]
+            case payloads.Updates() | payloads.Stream() if self.is_guest(run):
+                hidden["value"] = None  # A graph's state holds its proposed calls, in any shape.
             # An edit's events do not say whether it is of an answer or of a plan.
-            is_edit = data["tool"] is None and (event.type == "vote" or data.get("state") == "edited")
-            hidden += ["args", "value"] if is_edit or data.get("about") == "answer" else []
-        return replace(event, data={**data, **{name: None for name in hidden if name in data}}) if hidden else event
+            case (
+                payloads.Asked(about="answer") | payloads.Voted(tool=None) | payloads.Decided(tool=None, state="edited")
+            ) if not self._reviews_for(run.user):
+                hidden = {"args": None, "value": None}
+        if isinstance(event.payload, payloads.Voted | payloads.Refused) and not self.reads_all:
+            hidden["groups"] = None
+        if not hidden:
+            return event
+        return replace(event, data={name: hidden.get(name, value) for name, value in event.data.items()})
 
     def _reviews_for(self, user: str | None) -> bool:
         return self.reads_all or (self.reviews and user != self.name)

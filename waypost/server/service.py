@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 from fastapi import Depends
 from starlette.requests import Request as HttpRequest
 
+from waypost import payloads
 from waypost.errors import Forbidden, InvalidInput, NotFound
 from waypost.plain import check_name, plain, shorten
 from waypost.records import Event, ModelCall, Request, Run
@@ -135,7 +136,7 @@ class Service:
 
     async def check_again(self, caller: Caller, run: Run, events: Sequence[Event]) -> None:
         """Raise `NotFound` if the run or its items have since made a request that the caller may not read."""
-        if caller.is_guest(run) and any(event.type in ("request", "woke") for event in events):
+        if caller.is_guest(run) and any(isinstance(event.payload, payloads.Asked | payloads.Woke) for event in events):
             await self._visible(caller, run.id)
 
     async def own_run(self, caller: Caller, run_id: str) -> Run:

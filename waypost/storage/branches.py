@@ -14,6 +14,7 @@ A branch or a fork has JSON in `runs.fork`, with these keys:
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from waypost import payloads
 from waypost.plain import dumps, loads
 from waypost.records import Request
 from waypost.storage import requests, unseen_writes
@@ -102,7 +103,7 @@ def is_only_its_users(run: RunTx) -> bool:
     if run["parent"] or not run["user_id"] or tx.all(sql, ids=ids, name=CONFIG_VALUE)[0]["n"] < len(ids):
         return False
     starters = tx.all("SELECT data FROM events WHERE run_id IN :ids AND seq = 1", ids=ids)
-    people = {loads(row["data"]).get("by", run["user_id"]) for row in starters}
+    people = {payloads.Created(**loads(row["data"])).by or run["user_id"] for row in starters}
     runs = "SELECT id FROM runs WHERE id IN :ids UNION SELECT runs.id FROM runs JOIN found ON runs.root = found.id"
     sql = f"WITH RECURSIVE found AS ({runs}) {requests.SELECT} WHERE run_id IN (SELECT id FROM found) AND state IN :yes"
     for each in map(requests.as_request, tx.all(sql, ids=ids, yes=(*requests.APPROVED, "answered", "signalled"))):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from waypost import payloads
 from waypost.approvals import USER, Approval
 from waypost.plain import digest, dumps
 from waypost.records import Request
@@ -13,10 +14,18 @@ from waypost.storage.steps import Entry
 
 
 def finish(
-    run: RunTx, call: Entry, state: str, result: Any, *, note: str | None = None, detail: Any = None, **data: Any
+    run: RunTx,
+    call: Entry,
+    state: str,
+    result: Any,
+    *,
+    note: str | None = None,
+    detail: Any = None,
+    seconds: float | None = None,
+    late: bool = False,
+    verified: bool = False,
 ) -> Entry:
     """Store a call's outcome. If the call has one already, this is a late result, which only people see."""
-    seconds = data.pop("seconds", None)
     notes = " ".join(filter(None, [call.note, note])) or None
     columns: dict[str, Any] = {"note": notes and searchable(notes), "seconds": seconds}
     columns |= {} if not detail else {"detail": dumps(call.details | detail)}
@@ -25,7 +34,8 @@ def finish(
         ended = steps.settle(run, call, state, result, **columns)
     else:
         ended = steps.follow(run, call, state, is_current=False, output=dumps(result), **columns)
-    run.emit(f"{call.kind}_finished", call.worker, **ended.named, state=state, seconds=seconds, **data)
+    finished = payloads.TaskFinished if call.kind == "task" else payloads.ToolFinished
+    run.emit(finished(**ended.named, state=state, seconds=seconds, late=late, verified=verified), call.worker)
     if call.state == "unknown":
         request = requests.standing(run, call.key, "unknown_outcome")
         if request and request.state == "open":

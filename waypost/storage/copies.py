@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from waypost import payloads
 from waypost.plain import dumps
 from waypost.records import Usage
 from waypost.storage import branches, steps
@@ -91,7 +92,7 @@ def _begin_as(run: RunTx, parent: Row, position: int) -> None:
         left_out=branches.left_out(tx, parent),
     )
     for row in said:
-        run.emit("history", None, row["message"])
+        run.emit(payloads.History(), None, row["message"])
 
 
 def _before(entries: list[Entry], cut: int) -> Entry | None:

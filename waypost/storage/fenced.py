@@ -20,6 +20,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import Interrupt
 
+from waypost import payloads
 from waypost.errors import InvalidInput
 from waypost.storage import resting, subgraph_states
 from waypost.storage.blobs import MessageRefs
@@ -306,7 +307,7 @@ class FencedCheckpointer(Checkpointer):
             self._bare_puts[ns] = partial(_in_transaction, put)
             self._journal.stage(self._bare_puts[ns])
             if is_kept and ns == self._prefix:
-                self._journal.emit("checkpoint", id=checkpoint["id"])
+                self._journal.emit(payloads.Checkpoint(id=checkpoint["id"]))
 
     def _stage_drop(self, ns: str, checkpoint_id: str) -> None:
         """One that is replaced before any commit need never be written."""

@@ -5,6 +5,7 @@ A map lets `concurrency` items be due or running at once. The others stay queued
 
 from collections import defaultdict
 
+from waypost import payloads
 from waypost.plain import loads
 from waypost.records import ENDED, UNFINISHED, Usage
 from waypost.storage import requests, steps
@@ -87,13 +88,13 @@ def has_any(tx: Tx, root_id: str, statuses: tuple[str, ...], key: str | None = N
     )
 
 
-def parked_status(run: RunTx) -> str:
+def parked(run: RunTx) -> payloads.Waiting | payloads.Sleeping:
     """A parked run is "waiting" if it needs a person, or if no item can go on without one. Otherwise it sleeps."""
     sql = (
         "SELECT 1 WHERE EXISTS (SELECT 1 FROM requests WHERE run_id = :root AND state = 'open') "
         f"OR (EXISTS (SELECT 1 {_OF} AND status = 'waiting') AND NOT EXISTS (SELECT 1 {_OF} AND {_ACTIVE}))"
     )
-    return "waiting" if run.tx.one(sql, root=run.id) else "sleeping"
+    return payloads.Waiting() if run.tx.one(sql, root=run.id) else payloads.Sleeping()
 
 
 def after_move(item: RunTx, before: str) -> None:
@@ -110,7 +111,7 @@ def after_move(item: RunTx, before: str) -> None:
         if item["status"] == "queued" and before != "running":
             _hold_if_full(item, root)
         fill(root, key)
-    if root["status"] in ("waiting", "sleeping") and (status := parked_status(root)) != root["status"]:
+    if root["status"] in ("waiting", "sleeping") and (status := parked(root)).type != root["status"]:
         root.move(status)
 
 

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from waypost import payloads
 from waypost.errors import Busy, NotFound
 from waypost.plain import dumps, loads
 from waypost.records import Usage
@@ -85,8 +86,8 @@ class Journal:
         """Call `stager` once, just before the next commit, so that only its newest state is encoded."""
         self._stagers[stager] = None
 
-    def emit(self, type: str, worker: str | None = None, message: str | None = None, /, **data: Any) -> None:
-        self._staged.append(lambda run: run.emit(type, worker, message, **data))
+    def emit(self, payload: payloads.Payload, worker: str | None = None, message: str | None = None) -> None:
+        self._staged.append(lambda run: run.emit(payload, worker, message))
 
     async def flush(self, point: str = "flush") -> None:
         await self.commit(lambda run: None, point)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from waypost import payloads
 from waypost.plain import dumps
 from waypost.records import ModelCall, Usage, moment
 from waypost.storage import blobs, steps
@@ -36,11 +37,22 @@ class Recorded:
     parsed: Any
 
 
+def event_of(usage: Usage, purpose: str, model: str, seconds: float, key: str | None = None) -> payloads.Model:
+    return payloads.Model(
+        key=key,
+        purpose=purpose,
+        model=model,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cost=usage.cost,
+        seconds=seconds,
+    )
+
+
 def record(run: RunTx, step: Identity, call: Exchange) -> None:
     usage = call.usage
-    used = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost": usage.cost}
     earlier = steps.find(run.tx, run.id, step.key)
-    run.emit("model", step.worker, key=step.key, purpose=call.purpose, model=call.model, **used, seconds=call.seconds)
+    run.emit(event_of(usage, call.purpose, call.model, call.seconds, step.key), step.worker)
     if earlier and earlier.state == "done":  # A node that timed out, and its retry, both asked.
         return
     columns: dict[str, Any] = {

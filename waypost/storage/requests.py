@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from waypost import payloads
 from waypost.approvals import USER, Approval, Vote
 from waypost.errors import NotFound
 from waypost.plain import as_text, digest, dumps, loads, shorten
@@ -139,10 +140,12 @@ def ask(run: RunTx, asked: Ask) -> Request:
         advice = "It needs its own user, and this run has none. Cancel the run, and start it with user=."
         asked = replace(asked, reason=f"{asked.reason} {advice}")
     if asked.about == "wait":
-        named = {"wait": new_id, "kind": asked.kind, "until": until and moment(until).isoformat()}
-        seq = run.emit("wait", asked.worker, None, {"reason": asked.reason}, **named)
+        when = moment(until).isoformat() if until else None
+        seq = run.emit(payloads.Wait(wait=new_id, kind=asked.kind, until=when, reason=asked.reason), asked.worker)
     else:
-        seq = run.emit("request", asked.worker, request=new_id, kind=asked.kind, about=asked.about, tool=asked.tool)
+        seq = run.emit(
+            payloads.Asked(request=new_id, kind=asked.kind, about=asked.about, tool=asked.tool), asked.worker
+        )
     columns = {
         "id": new_id, "run_id": run.id, "key": asked.key, "kind": asked.kind, "about": asked.about,
         "workflow": run["workflow"], "user_id": run["user_id"], "worker": asked.worker,
@@ -210,11 +213,11 @@ def settle(run: RunTx, request: Request, state: str, value: Any = None, by: str 
         spent=int(state == "closed"),
     )
     if request.about == "wait":
-        run.emit("woke", request.worker, None, {"value": value}, wait=request.id, kind=request.kind, state=state, by=by)
+        run.emit(payloads.Woke(wait=request.id, kind=request.kind, state=state, by=by, value=value), request.worker)
     else:
         _emit_decision(run, request, state, value, by)
     if run["status"] in ("waiting", "sleeping") and state != "closed":
-        run.move("queued")
+        run.move(payloads.Queued())
     settled = as_request(row)
     if request.approval:
         list_seats(run, settled)
@@ -222,8 +225,10 @@ def settle(run: RunTx, request: Request, state: str, value: Any = None, by: str 
 
 
 def _emit_decision(run: RunTx, request: Request, state: str, value: Any, by: str | None) -> None:
-    about = {"request": request.id, "kind": request.kind, "tool": request.tool}
-    run.emit("decision", request.worker, None, {"value": value}, **about, state=state, by=by)
+    decided = payloads.Decided(
+        request=request.id, kind=request.kind, tool=request.tool, state=state, by=by, value=value
+    )
+    run.emit(decided, request.worker)
 
 
 def spend(run: RunTx, request: Request) -> None:

@@ -1,5 +1,6 @@
 """Which of a run's writes an undo would reverse, and marking those that it has."""
 
+from waypost import payloads
 from waypost.records import Reversal
 from waypost.storage import items, steps, views
 from waypost.storage.database import Row, Tx
@@ -53,7 +54,7 @@ def mark(run: RunTx, place: tuple[str, str]) -> None:
     entry = steps.entries(run.tx, original.id, [place[1]])[-1]
     if entry.state == "done":
         undone = steps.follow(original, entry, "undone", is_current=False, output=entry.output, seconds=entry.seconds)
-        original.emit("tool_undone", entry.worker, **undone.named)
+        original.emit(payloads.ToolUndone(**undone.named), entry.worker)
 
 
 def _kept_items(tx: Tx, run: Row, keys: set[str] | None) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+from waypost import payloads
 from waypost.errors import NotFound
 from waypost.plain import dumps, loads, shorten
 from waypost.plain import searchable as searchable
@@ -12,11 +13,12 @@ from waypost.storage import long_results
 from waypost.storage.database import Database, Row, Tx, assignments
 
 T = TypeVar("T")
+P = TypeVar("P", bound=payloads.Payload)
 Listener = Callable[["RunTx", list[Event]], None]
 
 STEPS, SUBGRAPHS = "steps", "subgraphs"
 """Stream modes for LangGraph's clients: each checkpoint and task of the graph, and all that its subgraphs stream."""
-UPDATE_EVENTS = ("updates", "stream")
+UPDATE_EVENTS = (payloads.Updates.type, payloads.Stream.type)
 """The types of the events that can hold what a graph's node returned."""
 
 logger = logging.getLogger("waypost")
@@ -58,6 +60,12 @@ def read_value(tx: Tx, run_id: str, name: str) -> bytes | None:
     return bytes(row["data"]) if row else None
 
 
+def stored_events(tx: Tx, run_id: str, kind: type[P]) -> dict[int, P]:
+    """A run's events of one type, by number and in order, without what is filled in from other tables."""
+    sql = "SELECT seq, data FROM events WHERE run_id = :id AND type = :type ORDER BY seq"
+    return {row["seq"]: kind(**loads(row["data"])) for row in tx.all(sql, id=run_id, type=kind.type)}
+
+
 def kept_modes(tx: Tx, run_id: str) -> list[str]:
     """The stream modes of its graph that a run keeps as events."""
     return list(loads(read_value(tx, run_id, "stream_mode")) or ())
@@ -94,31 +102,29 @@ class RunTx:
         self._changes |= columns
         self._unwritten |= columns
 
-    def emit(
-        self, type: str, worker: str | None = None, message: str | None = None, private: Any = None, /, **data: Any
-    ) -> int:
-        """Append an event, and return its number.
-
-        `message` refers to a stored message. `private` is more data, which is stored but kept from logs and metrics.
-        """
+    def emit(self, payload: payloads.Payload, worker: str | None = None, message: str | None = None) -> int:
+        """Append an event, and return its number. `message` refers to a stored message."""
         seq: int = self["events"] + 1
         self.set(events=seq)
-        self.events.append(Event(self.id, seq, moment(self.tx.now), type, worker, data))
-        if type in UPDATE_EVENTS:
+        data = told = vars(payload)
+        if payload.private:
+            told = {name: value for name, value in data.items() if name not in payload.private}
+        self.events.append(Event(self.id, seq, moment(self.tx.now), payload.type, worker, told))
+        if payload.type in UPDATE_EVENTS:
             data = long_results.cut_from(self.tx, self["thread_id"], data)
         self._event_rows.append(
-            {"run_id": self.id, "seq": seq, "at": self.tx.now, "type": type, "worker": worker}
-            | {"message": message, "data": dumps(data | (private or {}))}
+            {"run_id": self.id, "seq": seq, "at": self.tx.now, "type": payload.type, "worker": worker}
+            | {"message": message, "data": dumps(data)}
         )
         return seq
 
-    def move(self, status: str, **data: Any) -> None:
-        """Change the status, with an event of that name. Only a running run has an owner."""
+    def move(self, to: payloads.Moved) -> None:
+        """Change the status, with its event. Only a running run has an owner."""
         self.moved_from = self.moved_from or self["status"]
-        self.set(status=status)
-        if status != "running":
+        self.set(status=to.type)
+        if to.type != "running":
             self.set(owner=None, lease_until=None, pause=0)
-        self.emit(status, **data)
+        self.emit(to)
 
     def release(self) -> None:
         """Let a held run be claimed."""

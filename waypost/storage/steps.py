@@ -14,6 +14,7 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
+from waypost import payloads
 from waypost.plain import as_text, dumps, loads
 from waypost.storage import long_results
 from waypost.storage.database import Row, Tx, assignments
@@ -114,9 +115,9 @@ class Entry(NamedTuple):
         return bool(self.details.get("is_only_in_state"))
 
     @property
-    def named(self) -> dict[str, Any]:
+    def named(self) -> payloads.CallRef:
         """How an event refers to this entry."""
-        return {"key": self.key, "tool": self.name} | ({"entry": self.number} if self.number else {})
+        return {"key": self.key, "tool": self.name, "entry": self.number}
 
 
 COLUMNS = Entry._fields

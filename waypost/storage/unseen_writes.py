@@ -4,10 +4,11 @@ An edit leaves out all that came after its checkpoint. A run that was stopped, o
 step that it was in.
 """
 
+from waypost import payloads
 from waypost.plain import loads
 from waypost.storage import steps
 from waypost.storage.database import Row, Tx
-from waypost.storage.runs import RunTx
+from waypost.storage.runs import RunTx, stored_events
 from waypost.storage.steps import Entry
 
 LeftOut = dict[str, int]
@@ -79,12 +80,10 @@ def _after(tx: Tx, checkpoint: Row) -> LeftOut:
     node marks the place. A subgraph's node may pass for that one, which leaves out more, and so errs towards asking.
     """
     run_id = checkpoint["run_id"]
-    sql = "SELECT seq, data FROM events WHERE run_id = :id AND type = :type ORDER BY seq DESC"
-    for event in tx.all(sql, id=run_id, type="checkpoint"):
-        if loads(event["data"])["id"] == checkpoint["id"]:
-            return {run_id: event["seq"]}
+    for seq, stored in reversed(stored_events(tx, run_id, payloads.Checkpoint).items()):
+        if stored.id == checkpoint["id"]:
+            return {run_id: seq}
     if tx.one("SELECT 1 FROM runs WHERE id = :id AND status = 'completed'", id=run_id):
         return {}
-    nodes = tx.all(sql, id=run_id, type="node")
-    later = [event["seq"] for event in nodes if loads(event["data"]).get("step", -1) > checkpoint["step"]]
+    later = [seq for seq, node in stored_events(tx, run_id, payloads.Node).items() if node.step > checkpoint["step"]]
     return {run_id: min(later)} if later else {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from waypost import payloads
 from waypost.approvals import USER, Approval, Vote
 from waypost.errors import Forbidden
 from waypost.plain import digest, dumps
@@ -29,7 +30,7 @@ def decide(run: RunTx, request: Request, state: str, value: Any, by: str | None,
     if state not in _NEED_EVERY_SEAT:
         return requests.settle(run, request, state, value, by)
     if state == "approved" and value is not None and _changes(request, value):
-        _cast(run, request, [vote], {"args": value})
+        _cast(run, request, [vote], value, is_edit=True)
         return requests.settle(run, request, "edited", value, by)
     # Those who answer a question must give the same answer. Another one starts the count again.
     value = value if state == "answered" else None
@@ -66,7 +67,7 @@ def edited_args(request: Request, proposed: Any) -> Any:
 
 def _count(run: RunTx, request: Request, vote: Vote, state: str, value: Any) -> Request:
     votes = [*request.votes, vote]
-    request = _cast(run, request, votes, {"value": value} if value is not None else {})
+    request = _cast(run, request, votes, value, is_edit=False)
     if request.approval and request.approval.seats_left(votes, request.user):
         run.tx.run("UPDATE requests SET value = :value WHERE id = :id", id=request.id, value=dumps(value))
         requests.list_seats(run, request)
@@ -74,10 +75,19 @@ def _count(run: RunTx, request: Request, vote: Vote, state: str, value: Any) -> 
     return requests.settle(run, request, state, value, vote.by or None)
 
 
-def _cast(run: RunTx, request: Request, votes: list[Vote], said: dict[str, Any]) -> Request:
+def _cast(run: RunTx, request: Request, votes: list[Vote], value: Any, *, is_edit: bool) -> Request:
     _store(run, request, votes)
-    about = {"request": request.id, "kind": request.kind, "tool": request.tool}
-    run.emit("vote", request.worker, None, said, **about, by=votes[-1].by or None, groups=list(votes[-1].groups))
+    voted = payloads.Voted(
+        request=request.id,
+        kind=request.kind,
+        tool=request.tool,
+        by=votes[-1].by or None,
+        groups=list(votes[-1].groups),
+        is_edit=is_edit,
+        args=value if is_edit else None,
+        value=None if is_edit else value,
+    )
+    run.emit(voted, request.worker)
     return replace(request, votes=tuple(votes))
 
 

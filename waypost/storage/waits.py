@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from waypost import payloads
 from waypost.errors import InvalidInput
 from waypost.plain import digest, dumps, loads
 from waypost.records import Request, moment
@@ -128,11 +129,11 @@ def _check(run: RunTx, armed: Request) -> Request:
 
 def _remind(run: RunTx, request: Request, row: Row) -> None:
     approval, created = request.approval, row["created_at"]
-    about = {"request": request.id, "kind": request.kind, "tool": request.tool}
+    id, kind, tool = request.id, request.kind, request.tool
     if approval and approval.escalate and row["wake_at"] <= created + approval.escalate[0] <= run.tx.now:
-        run.emit("escalated", request.worker, **about, to=approval.escalate[1])
+        run.emit(payloads.Escalated(request=id, kind=kind, tool=tool, to=approval.escalate[1]), request.worker)
     elif approval and approval.remind:
-        run.emit("reminder", request.worker, **about)
+        run.emit(payloads.Reminder(request=id, kind=kind, tool=tool), request.worker)
     wake = requests.next_wake(approval, created, row["expires_at"], run.tx.now)
     run.tx.run("UPDATE requests SET wake_at = :wake WHERE id = :id", id=request.id, wake=wake)
 

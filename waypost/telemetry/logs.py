@@ -8,6 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
+from waypost import payloads
 from waypost.plain import dumps, plain
 from waypost.records import Event
 from waypost.settings.telemetry import TelemetrySettings
@@ -16,10 +17,14 @@ from waypost.telemetry.pseudonyms import pseudonym
 
 MODEL, TOOL, RUN = STREAMS = [logging.getLogger(f"waypost.{name}") for name in ("model", "tool", "run")]
 
-_WARNINGS = {"failed", "retry", "fallback", "breaker", "tool_error", "task_error", "budget_warning"}
-_DETAILS = {"node", "trace", "message", "recalled", "tools_offered"}
-_CONTENT = ("updates", "custom", "stream", "checkpoint")
-"""These hold a graph's own data, which like messages and results is never logged."""
+_LEVELS: dict[type[payloads.Payload], int] = {
+    **dict.fromkeys((payloads.Failed, payloads.ToolError, payloads.TaskError, payloads.BudgetWarning), logging.WARNING),
+    **dict.fromkeys((payloads.Retry, payloads.Fallback, payloads.Breaker), logging.WARNING),
+    **dict.fromkeys((payloads.Node, payloads.Trace, payloads.Message, payloads.Recalled), logging.DEBUG),
+    payloads.ToolsOffered: logging.DEBUG,
+    # These hold a graph's own data, which like messages and results is never logged.
+    **dict.fromkeys((payloads.Updates, payloads.Custom, payloads.Stream, payloads.Checkpoint), logging.NOTSET),
+}
 _BARE = re.compile(r"[\w.:/@#\[\]-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -59,10 +64,9 @@ for _stream in STREAMS:
 def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> None:
     """One record for each event, with the attributes `run_id`, `event` and `fields`."""
     for event in events:
-        kind = event.type
-        level = logging.WARNING if kind in _WARNINGS else logging.DEBUG if kind in _DETAILS else logging.INFO
-        stream = _stream_of(event)
-        if kind in _CONTENT or not stream.isEnabledFor(level):
+        payload = event.payload
+        level, stream = _LEVELS.get(type(payload), logging.INFO), _stream_of(payload)
+        if not (level and stream.isEnabledFor(level)):
             continue
         about = {
             "workflow": run["workflow"],
@@ -76,16 +80,19 @@ def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> No
             about["by"] = pseudonym(settings, str(by))
         given = {key: value for key, value in (dict(event.data) | about).items() if value is not None}
         fields = {"run_id": event.run_id} | plain(mask_data(given))
-        line = " ".join([kind, *(f"{key}={_quoted(value)}" for key, value in fields.items())])
-        stream.log(level, line, extra={"run_id": event.run_id, "event": kind, "fields": fields})
+        line = " ".join([event.type, *(f"{key}={_quoted(value)}" for key, value in fields.items())])
+        stream.log(level, line, extra={"run_id": event.run_id, "event": event.type, "fields": fields})
 
 
-def _stream_of(event: Event) -> logging.Logger:
-    if "request" in event.data or event.type.startswith(("forked", "task_")):  # These may name a tool or a model too.
-        return RUN
-    if "tool" in event.data or (event.type == "breaker" and "model" not in event.data):
-        return TOOL
-    return MODEL if "model" in event.data else RUN
+def _stream_of(payload: payloads.Payload) -> logging.Logger:
+    match payload:
+        case payloads.Model() | payloads.Choice(model=str()):
+            return MODEL
+        case payloads.TaskStarted() | payloads.TaskFinished() | payloads.TaskError() | payloads.TaskSentBack():
+            return RUN
+        case payloads.OfCall() | payloads.Choice():
+            return TOOL
+    return RUN
 
 
 def _quoted(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Prometheus metrics, counted from runs' events. Importing this loads prometheus_client."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, get_args
 
@@ -14,8 +14,9 @@ from prometheus_client import (
     generate_latest,
 )
 
+from waypost import payloads
 from waypost.plain import loads, shorten, storable
-from waypost.records import ENDED, Event, RequestKind, Status, Usage
+from waypost.records import ENDED, Event, RequestKind, Usage
 from waypost.telemetry.masking import mask
 
 MAX_VALUES = 200
@@ -72,56 +73,54 @@ def _series(metric: Counter | Histogram, *values: object) -> Any:
     return metric.labels(*labelled)
 
 
-def _status(run: Any, event: Event) -> None:
-    _series(RUNS, run["workflow"], run["version"], event.type).inc()
-    if event.type in ENDED:
-        _series(RUN_SECONDS, run["workflow"]).observe(Usage(*loads(run["usage"])).seconds)
-    if event.type == "failed":
-        _series(ERRORS, "run", event.data.get("kind") or "error").inc()
-
-
-def _model(run: Any, event: Event) -> None:
-    data, workflow, model = event.data, run["workflow"], event.data["model"]
-    _series(MODEL_SECONDS, model).observe(data["seconds"])
-    _series(TOKENS, workflow, model, "input").inc(data["input_tokens"])
-    _series(TOKENS, workflow, model, "output").inc(data["output_tokens"])
-    _series(COST, workflow, model).inc(data["cost"])
-
-
-def _tool(run: Any, event: Event) -> None:
-    tool, state, seconds = event.data["tool"], event.data["state"], event.data.get("seconds")
-    _series(TOOL_CALLS, tool, state).inc()
-    if seconds is not None:
-        _series(TOOL_SECONDS, tool).observe(seconds)
-    if state == "failed":
-        _series(ERRORS, "tool", "failed").inc()
-
-
-def _setback(run: Any, event: Event) -> None:
-    kind = event.data.get("kind")
-    if "tool" in event.data:
-        if event.type != "fallback":
-            _series(ERRORS, "tool", "retried" if event.type == "retry" else "raised").inc()
-    elif kind != "thinking":  # Such a retry is no error: it only withdraws streamed text that was thinking.
-        _series(ERRORS, "model", kind or "error").inc()
-
-
-_COUNTERS: dict[str, Callable[[Any, Event], None]] = {
-    **dict.fromkeys(get_args(Status), _status),
-    **dict.fromkeys(("retry", "fallback", "tool_error"), _setback),
-    "task_error": lambda run, event: _series(ERRORS, "worker", "raised").inc(),
-    "model": _model,
-    "tool_finished": _tool,
-    "cache_hit": lambda run, event: _series(CACHE_HITS, "tool" if "tool" in event.data else "model").inc(),
-    "request": lambda run, event: _series(REQUESTS, event.data["kind"]).inc(),
-    "decision": lambda run, event: _series(DECISIONS, event.data["kind"], event.data["state"]).inc(),
-}
-
-
 def count(run: Any, events: list[Event]) -> None:
     for event in events:
-        if counter := _COUNTERS.get(event.type):
-            counter(run, event)
+        match event.payload:
+            case payloads.Model() as call:
+                _model(run["workflow"], call)
+            case payloads.ToolFinished() as finished:
+                _tool(finished)
+            case payloads.Moved() as moved:
+                _status(run, moved)
+            case payloads.Asked(kind=kind):
+                _series(REQUESTS, kind).inc()
+            case payloads.Decided(kind=kind, state=state):
+                _series(DECISIONS, kind, state).inc()
+            case payloads.CacheHit(tool=tool):
+                _series(CACHE_HITS, "tool" if tool else "model").inc()
+            case payloads.Retry(kind="thinking"):
+                pass  # It is no error: it only withdraws streamed text that was thinking.
+            case payloads.Retry(tool=None, kind=why) | payloads.Fallback(tool=None, kind=why):
+                _series(ERRORS, "model", why or "error").inc()
+            case payloads.Retry():
+                _series(ERRORS, "tool", "retried").inc()
+            case payloads.ToolError():
+                _series(ERRORS, "tool", "raised").inc()
+            case payloads.TaskError():
+                _series(ERRORS, "worker", "raised").inc()
+
+
+def _status(run: Any, moved: payloads.Moved) -> None:
+    _series(RUNS, run["workflow"], run["version"], moved.type).inc()
+    if moved.type in ENDED:
+        _series(RUN_SECONDS, run["workflow"]).observe(Usage(*loads(run["usage"])).seconds)
+    if isinstance(moved, payloads.Failed):
+        _series(ERRORS, "run", moved.kind).inc()
+
+
+def _model(workflow: str, call: payloads.Model) -> None:
+    _series(MODEL_SECONDS, call.model).observe(call.seconds)
+    _series(TOKENS, workflow, call.model, "input").inc(call.input_tokens)
+    _series(TOKENS, workflow, call.model, "output").inc(call.output_tokens)
+    _series(COST, workflow, call.model).inc(call.cost)
+
+
+def _tool(call: payloads.ToolFinished) -> None:
+    _series(TOOL_CALLS, call.tool, call.state).inc()
+    if call.seconds is not None:
+        _series(TOOL_SECONDS, call.tool).observe(call.seconds)
+    if call.state == "failed":
+        _series(ERRORS, "tool", "failed").inc()
 
 
 def render(open_breakers: list[str], waiting: Mapping[str, int]) -> tuple[bytes, str]:

@@ -6,7 +6,7 @@ Names and attributes follow OpenTelemetry's semantic conventions for generative 
 import os
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, get_args
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -14,13 +14,16 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
-from waypost.records import Event, Status
+from waypost import payloads
+from waypost.records import Event
 from waypost.telemetry.masking import mask, mask_data
 from waypost.telemetry.outbox import Outbox
 
 MAX_OPEN = 10_000
-_STATUSES = get_args(Status)
-_NOTED = ("request", "decision", "retry", "fallback", "breaker", "tool_error", "cache_hit", "task_finished")
+_NOTED = (
+    payloads.Asked, payloads.Decided, payloads.Retry, payloads.Fallback, payloads.Breaker, payloads.CacheHit,
+    payloads.ToolError, payloads.TaskFinished,
+)  # fmt: skip
 # The providers that the conventions name differently from LangChain.
 _PROVIDERS = {
     "amazon_bedrock": "aws.bedrock",
@@ -76,29 +79,30 @@ class Spans:
 
     def __call__(self, run: Any, events: list[Event]) -> None:
         for event in events:
-            if event.type in _STATUSES:
-                self._move(run, event)
-            elif event.type == "model":
-                self._chat(run, event)
-            elif event.type == "tool_finished":
-                self._tool(run, event)
-            elif event.type in _NOTED and (attempt := self._open.get(event.run_id)):
-                attempt.add_event(event.type, _attributes(dict(event.data)), _nanoseconds(event))
+            match event.payload:
+                case payloads.Moved() as moved:
+                    self._move(run, event, moved)
+                case payloads.Model() as call:
+                    self._chat(run, event, call)
+                case payloads.ToolFinished() as finished:
+                    self._tool(run, event, finished)
+                case other if isinstance(other, _NOTED) and (attempt := self._open.get(event.run_id)):
+                    attempt.add_event(event.type, _attributes(dict(event.data)), _nanoseconds(event))
 
-    def _move(self, run: Any, event: Event) -> None:
+    def _move(self, run: Any, event: Event, moved: payloads.Moved) -> None:
         at = _nanoseconds(event)
         if attempt := self._open.pop(event.run_id, None):
             attempt.set_attribute("waypost.status", event.type)
-            if event.type == "failed":
-                attempt.set_attribute("error.type", event.data.get("kind") or "_OTHER")
-                attempt.set_status(trace.StatusCode.ERROR, mask(event.data.get("error") or ""))
+            if isinstance(moved, payloads.Failed):
+                attempt.set_attribute("error.type", moved.kind)
+                attempt.set_status(trace.StatusCode.ERROR, mask(moved.error))
             attempt.end(at)
-        if event.type != "running":
+        if not isinstance(moved, payloads.Running):
             return
         # A run that another process cancels or takes over never ends here.
         if len(self._open) >= MAX_OPEN:
             self._open.pop(next(iter(self._open))).end(at)
-        kind = "workflow" if event.data.get("kind") in ("team", "workflow") else "agent"
+        kind = "workflow" if moved.kind in ("team", "workflow") else "agent"
         details = _about(run, f"invoke_{kind}") | {f"gen_ai.{kind}.name": run["workflow"]}
         details["waypost.version"] = run["version"]
         if kind == "agent":
@@ -106,39 +110,36 @@ class Spans:
         name = mask(f"invoke_{kind} {run['workflow']}")
         self._open[event.run_id] = self._tracer.start_span(name, attributes=_attributes(details), start_time=at)
 
-    def _chat(self, run: Any, event: Event) -> None:
-        data = event.data
-        provider, _, model = data["model"].partition(":") if ":" in data["model"] else ("unknown", "", data["model"])
+    def _chat(self, run: Any, event: Event, call: payloads.Model) -> None:
+        provider, _, model = call.model.partition(":") if ":" in call.model else ("unknown", "", call.model)
         details = _about(run, "chat") | {
             "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
             "gen_ai.request.model": model,
-            "gen_ai.usage.input_tokens": data["input_tokens"],
-            "gen_ai.usage.output_tokens": data["output_tokens"],
-            "waypost.cost": data["cost"],
-            "waypost.purpose": data.get("purpose"),
+            "gen_ai.usage.input_tokens": call.input_tokens,
+            "gen_ai.usage.output_tokens": call.output_tokens,
+            "waypost.cost": call.cost,
+            "waypost.purpose": call.purpose,
         }
-        self._child(event, f"chat {model}", trace.SpanKind.CLIENT, details)
+        self._child(event, f"chat {model}", trace.SpanKind.CLIENT, details, call.seconds)
 
-    def _tool(self, run: Any, event: Event) -> None:
-        data = event.data
+    def _tool(self, run: Any, event: Event, call: payloads.ToolFinished) -> None:
         details = _about(run, "execute_tool") | {
-            "gen_ai.tool.name": data["tool"],
+            "gen_ai.tool.name": call.tool,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.id": data.get("call_id"),
-            "waypost.state": data["state"],
+            "waypost.state": call.state,
         }
-        if data["state"] == "failed":
+        if call.state == "failed":
             details["error.type"] = "tool_error"
-        self._child(event, f"execute_tool {data['tool']}", trace.SpanKind.INTERNAL, details)
+        self._child(event, f"execute_tool {call.tool}", trace.SpanKind.INTERNAL, details, call.seconds or 0)
 
-    def _child(self, event: Event, name: str, kind: trace.SpanKind, details: dict[str, Any]) -> None:
+    def _child(self, event: Event, name: str, kind: trace.SpanKind, details: dict[str, Any], seconds: float) -> None:
         attempt, end = self._open.get(event.run_id), _nanoseconds(event)
         span = self._tracer.start_span(
             mask(name),
             trace.set_span_in_context(attempt) if attempt else Context(),
             kind,
             _attributes(details | {"waypost.worker": event.worker}),
-            start_time=end - int((event.data.get("seconds") or 0) * 1e9),
+            start_time=end - int(seconds * 1e9),
         )
         if "error.type" in details:
             span.set_status(trace.StatusCode.ERROR)

@@ -18,6 +18,7 @@ from langgraph.errors import GraphDrained, GraphInterrupt, ParentCommand
 from langsmith import get_tracing_context, tracing_context, uuid7
 from langsmith.utils import tracing_is_enabled
 
+from waypost import payloads
 from waypost.settings.telemetry import TelemetrySettings
 from waypost.telemetry.client import MaskedClient, masked_client, offer_as_default
 from waypost.telemetry.outbox import Outbox
@@ -77,7 +78,7 @@ class Trace:
 
     def __init__(self, tracer: _Tracer | None = None, metadata: Mapping[str, Any] | None = None) -> None:
         self.enabled = tracer is not None
-        self.links: list[dict[str, Any]] = []
+        self.links: list[payloads.Trace] = []
         self._tracer = tracer
         self._metadata = metadata or {}
 
@@ -86,7 +87,7 @@ class Trace:
         if self._tracer is None:
             return {}
         trace_id = uuid7()
-        self.links.append({"trace_id": str(trace_id), "project": self._tracer.project_name})
+        self.links.append(payloads.Trace(trace_id=str(trace_id), project=self._tracer.project_name))
         return {
             "callbacks": [self._tracer],
             "run_id": trace_id,
@@ -200,7 +201,7 @@ def span(enabled: bool, kind: Literal["tool", "chain"], name: str, inputs: Mappi
     return Span(enabled, kind, name, inputs)
 
 
-def trace_url(link: Mapping[str, Any]) -> str | None:
+def trace_url(link: payloads.Trace) -> str | None:
     """The trace's page, or None if LangSmith is not set up here or does not answer in time."""
     if not (is_tracing_on() or langsmith_variable("API_KEY")):
         return None
@@ -208,8 +209,8 @@ def trace_url(link: Mapping[str, Any]) -> str | None:
 
     def look_up() -> None:
         with suppress(Exception):
-            if page := masked_client().read_project(project_name=link["project"]).url:
-                found.append(f"{page}/r/{link['trace_id']}?poll=true")
+            if page := masked_client().read_project(project_name=link.project).url:
+                found.append(f"{page}/r/{link.trace_id}?poll=true")
 
     thread = threading.Thread(target=look_up, name="waypost-telemetry", daemon=True)
     thread.start()
@@ -217,22 +218,22 @@ def trace_url(link: Mapping[str, Any]) -> str | None:
     return found[0] if found else None
 
 
-def send_feedback(link: Mapping[str, Any], score: float, comment: str | None) -> None:
+def send_feedback(link: payloads.Trace, score: float, comment: str | None) -> None:
     """Attach a score to a trace, in the background. Nothing happens unless tracing is on."""
     if client := mask_by_default():
-        _feedback.put((client, dict(link), score, comment))
+        _feedback.put((client, link, score, comment))
 
 
-def _send_feedback(batch: list[tuple[MaskedClient, dict[str, Any], float, str | None]]) -> None:
+def _send_feedback(batch: list[tuple[MaskedClient, payloads.Trace, float, str | None]]) -> None:
     for client, link, score, comment in batch:
         try:
             # The project exists only once its first trace has arrived.
             client.flush(LOOKUP_SECONDS)
             client.create_feedback(
-                link["trace_id"],
+                link.trace_id,
                 "user_score",
-                trace_id=link["trace_id"],
-                session_id=client.read_project(project_name=link["project"]).id,
+                trace_id=link.trace_id,
+                session_id=client.read_project(project_name=link.project).id,
                 score=score,
                 comment=comment,
                 stop_after_attempt=3,

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
+from waypost import payloads
 from waypost.engine.control_flow import Failed
 from waypost.engine.scope import Scope
 from waypost.errors import InvalidInput
@@ -143,7 +144,7 @@ async def _take_slot(scope: Scope, tool: Tool, stack: AsyncExitStack) -> None:
 
 async def _wait_for_breaker(scope: Scope, call: Call, seconds: float) -> Held | None:
     name = call.tool.name
-    scope.emit("breaker", name=f"tool:{name}", state="waiting", seconds=round(seconds, 1))
+    scope.emit(payloads.Breaker(name=f"tool:{name}", state="waiting", seconds=round(seconds, 1)))
     if seconds > SHORT_WAIT_SECONDS:
         why = f"{name} keeps failing, so it is not called until its breaker closes."
         return await scope.attempt.commit(lambda run: gate.sleep(run, call, "breaker", seconds, why), "wait")

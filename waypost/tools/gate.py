@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from waypost import payloads
 from waypost.approvals import USER, Approval
 from waypost.errors import Incompatible
 from waypost.plain import digest, dumps, loads
@@ -287,7 +288,7 @@ def _may_have_lost_writes(run: RunTx) -> bool:
 
 
 def _begun(run: RunTx, entry: Entry, checked: Checked) -> Begun:
-    run.emit("tool_started", entry.worker, **entry.named, attempt=entry.attempt)
+    run.emit(payloads.ToolStarted(**entry.named, attempt=entry.attempt), entry.worker)
     count_tool_call(run)
     return Begun(entry, checked)
 

@@ -19,6 +19,7 @@ from waypost.engine.tasks import Step, Task, Turn
 from waypost.engine.threads import is_async
 from waypost.errors import ToolError, describe
 from waypost.models import media
+from waypost.models.sdks import is_instance
 from waypost.patches import tool_config
 from waypost.plain import plain, shorten
 from waypost.telemetry.masking import mask_secrets
@@ -31,7 +32,12 @@ MAX_RESULT_CHARS = 5_000_000
 MAX_MEDIA_BYTES = 15_000_000
 _CANNOT_ASK = 'interrupt(), which only a tool with effect="read" can do. For a write, use tool(approval=True)'
 _PASSING_STATUS = (408, 425, 429, 500, 502, 503, 504)
-_PASSING_NAMES = {"TransportError", "ClientConnectionError", "ConnectionError", "Timeout", "TimeoutError"}
+_PASSING_ERRORS = (
+    "builtins.ConnectionError", "builtins.TimeoutError", "httpx.TransportError", "httpx2.TransportError",
+    "requests.ConnectionError", "requests.Timeout", "urllib3.exceptions.TimeoutError", "aiohttp.ClientConnectionError",
+    "redis.ConnectionError", "redis.TimeoutError", "botocore.exceptions.ConnectionError",
+    "openai.APIConnectionError", "anthropic.APIConnectionError",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -188,10 +194,9 @@ def _safe(text: str) -> str:
 
 
 def _is_passing(error: BaseException) -> bool:
-    """Known by name, so that no HTTP client has to be imported to recognise its errors."""
+    """Whether the same call may well work a moment later: a connection was lost, or the other side was busy."""
     if isinstance(reason := getattr(error, "reason", None), OSError):  # urllib wraps the socket's error.
         error = reason
     response = getattr(error, "response", error)
     statuses = [getattr(each, name, None) for each in (error, response) for name in ("status_code", "status")]
-    is_named = any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
-    return is_named or any(status in _PASSING_STATUS for status in statuses)
+    return is_instance(error, *_PASSING_ERRORS) or any(status in _PASSING_STATUS for status in statuses)

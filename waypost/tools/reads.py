@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from waypost import payloads
 from waypost.engine.scope import Scope
 from waypost.plain import digest, dumps, loads
 from waypost.records import moment
@@ -32,7 +33,7 @@ async def breaker_record(scope: Scope, tool: Tool, ending: Ending) -> None:
     policy = services.settings.gateway.tool_breaker
     ok = ending.how != "broke"
     if change := await services.controls.breaker_record(f"tool:{tool.name}", policy, ok=ok, seconds=ending.seconds):
-        scope.emit("breaker", name=f"tool:{tool.name}", state=change)
+        scope.emit(payloads.Breaker(name=f"tool:{tool.name}", state=change))
 
 
 async def read(scope: Scope, call: Call, begun: Begun, invoker: Invoker) -> Ending:
@@ -47,7 +48,7 @@ async def read(scope: Scope, call: Call, begun: Begun, invoker: Invoker) -> Endi
         name = f"read:{digest(tool.name, tool.signature, code, begun.checked.canonical, who)}"
         kept = loads(await controls.cache_get(name))
     if kept and tool.cache and time.time() - kept["at"] < tool.cache:
-        scope.emit("cache_hit", tool=tool.name)
+        scope.emit(payloads.CacheHit(tool=tool.name))
         return Ending("returned", kept["value"], 0.0)
 
     ending = await _with_retries(scope, call, begun, invoker)
@@ -56,12 +57,12 @@ async def read(scope: Scope, call: Call, begun: Begun, invoker: Invoker) -> Endi
     if ending.how != "broke":
         return ending
     if tool.fallback == "stale" and kept:
-        scope.emit("fallback", tool=tool.name, to="stale")
+        scope.emit(payloads.Fallback(tool=tool.name, to="stale"))
         when = moment(kept["at"]).astimezone()
         note = f"This result is stale, from {when:%Y-%m-%d %H:%M %Z}: the tool is failing now."
         return Ending("returned", kept["value"], ending.seconds, note)
     if callable(tool.fallback):
-        scope.emit("fallback", tool=tool.name, to="function")
+        scope.emit(payloads.Fallback(tool=tool.name, to="function"))
         other = await _once(scope, call, begun, invoker, tool.fallback)
         if other.how == "returned":
             return replace(other, note="This result is from a fallback: the tool is failing now.")
@@ -76,7 +77,7 @@ async def _with_retries(scope: Scope, call: Call, begun: Begun, invoker: Invoker
         tries += 1
         if not ending.is_passing or tries > tool.retries or scope.seconds_left <= 0:
             return ending
-        scope.emit("retry", tool=tool.name, error=ending.value)
+        scope.emit(payloads.Retry(tool=tool.name, error=ending.value))
         await scope.attempt.sleep(scope.attempt.services.settings.gateway.backoff_after(tries))
     return Ending(
         "broke", f"{tool.name} keeps failing, so it is not being called for {wait:.0f} s.", 0.0, is_passing=True

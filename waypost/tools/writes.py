@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from waypost import payloads
 from waypost.engine.control_flow import Parked
 from waypost.engine.scope import Scope
 from waypost.errors import InvalidInput, NotFound, StorageError, describe
@@ -82,8 +83,7 @@ async def _report_unfenced(scope: Scope, call: Call, begun: Begun, ending: Endin
 def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = False) -> Outcome | None:
     tool, entry = call.tool, steps.get(run, call.key)
     is_latest = entry.attempt == begun.entry.attempt and entry.state in (*steps.UNSETTLED, "abandoned")
-    how: dict[str, Any] = {"note": ending.note, "seconds": ending.seconds, "detail": ending.detail}
-    how |= {"late": True} if late else {}
+    how: dict[str, Any] = {"note": ending.note, "seconds": ending.seconds, "detail": ending.detail, "late": late}
     if entry.state == "done":
         return gate.outcome_of(entry)
     if ending.how == "returned":
@@ -108,7 +108,7 @@ def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = F
         steps.update(run, entry, has_ended=1, output=dumps(cause))
     elif (request := requests.standing(run, call.key, "unknown_outcome")) and request.state == "open":
         requests.amend(run, request, f"The outcome of {tool.name} is unknown. {cause} {HAS_ENDED}")
-    run.emit("tool_error", entry.worker, **entry.named, error=ending.value)
+    run.emit(payloads.ToolError(**entry.named, error=ending.value), entry.worker)
     return None
 
 
@@ -128,7 +128,7 @@ async def investigate(scope: Scope, call: Call, entry: Entry) -> None:
             return
         cause = now.result or "The process stopped while it ran."
         if verdict:
-            run.emit("verified", now.worker, **now.named, found=verdict.state)
+            run.emit(payloads.Verified(**now.named, found=verdict.state), now.worker)
         if verdict and verdict.state == "happened":
             calls.finish(run, now, "done", verdict.result, verified=True)
         elif verdict and verdict.state == "did_not_happen" and ended:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from waypost import payloads
 from waypost.graphs.workflow import Workflow
 from waypost.plain import plain
 from waypost.records import Event, Run
@@ -26,6 +27,7 @@ Kind = Literal[
 Namespace = tuple[str, ...]
 Found = tuple[Kind, Any, Namespace, str | None]
 
+_LEG_BEGINS = (payloads.Running, payloads.Checkpoint, payloads.Message)
 STOPPED_RANK = 9999
 POLL_SECONDS = 1.0
 
@@ -105,7 +107,7 @@ class Feed:
         found: list[Found] = []
         if event.type in STOPS:
             self._last_stop = event.seq
-        elif event.seq and self._last_stop is not None and event.type in ("running", "checkpoint", "message"):
+        elif event.seq and self._last_stop is not None and isinstance(event.payload, _LEG_BEGINS):
             self.leg, self._last_stop = self._last_stop, None
             found = [("began", self.leg, (), None), *await self._so_far(event)]
         if event.worker is None:
@@ -126,37 +128,42 @@ class Feed:
         return [("values", held.values, (), None)] if held.values else []
 
     async def _of_graph(self, event: Event) -> list[Found]:
-        data = event.data
-        namespace = tuple(data.get("namespace") or ()) if event.type == "stream" else ()
-        match data["mode"] if event.type == "stream" else event.type:
-            case "checkpoint" if self._wanted.states:
-                return self._of_checkpoint(await history.of_graph(self._client.service, self.run, data["id"]))
-            case "values" if self._wanted.states and self._wanted.subgraphs:
-                values = await history.unpacked(self._client.service, self.run, data)
-                self._values[namespace] = values
-                return [("values", values, namespace, None)]
+        match said := event.payload:
+            case payloads.Checkpoint() if self._wanted.states:
+                return self._of_checkpoint(await history.of_graph(self._client.service, self.run, said.id))
+            case payloads.Stream(mode="values") if self._wanted.states and self._wanted.subgraphs:
+                values = await history.unpacked(self._client.service, self.run, said)
+                self._values[tuple(said.namespace)] = values
+                return [("values", values, tuple(said.namespace), None)]
+            case payloads.Stream():
+                return self._of_streamed(said.mode, tuple(said.namespace), said.value)
+            case payloads.Streamed():
+                return self._of_streamed(said.type, (), said.value)
+        return [*self._of_either(said)]
+
+    def _of_streamed(self, mode: str, namespace: Namespace, value: Any) -> list[Found]:
+        match mode:
             case "updates":
-                return [
-                    part for node, update in data["value"].items() for part in self._of_update(namespace, node, update)
-                ]
+                return [part for node, update in value.items() for part in self._of_update(namespace, node, update)]
             case "custom":
-                return [("custom", data["value"], namespace, None)]
+                return [("custom", value, namespace, None)]
             case "task":
-                task = data["value"] | {"input": self._values.get(namespace), "step": self._step + 1}
+                task = value | {"input": self._values.get(namespace), "step": self._step + 1}
                 return [("task", task, namespace, task["name"])]
             case "task_result":
-                task = data["value"] | {"step": self._step + 1, "interrupts": []}
+                task = value | {"step": self._step + 1, "interrupts": []}
                 result = self._updates.pop((namespace, task["name"]), None) or {}
                 return [("task_result", task | {"result": result}, namespace, task["name"])]
-        return [*self._of_either(event)]
+        return []
 
     async def _of_agent(self, event: Event) -> list[Found]:
-        if event.type == "node":
-            task = {"id": f"{self.run.id}-{event.seq}", "name": event.data["node"], "triggers": []}
-            return [("task", task | {"input": self._values.get(()), "step": self._step + 1}, (), task["name"])]
-        if event.type != "message":
-            return [*self._of_either(event)]
-        id, role = event.data["id"], event.data["role"]
+        said = event.payload
+        if isinstance(said, payloads.Node):
+            task = {"id": f"{self.run.id}-{event.seq}", "name": said.node, "triggers": []}
+            return [("task", task | {"input": self._values.get(()), "step": self._step + 1}, (), said.node)]
+        if not isinstance(said, payloads.Message):
+            return [*self._of_either(said)]
+        id, role = said.id, said.role
         # A message that was masked or edited comes again under its id.
         if id in self._said or not any(message["id"] == id for message in self._messages):
             self._messages = plain((await self._client.service.runner.get(self.run.id)).messages)
@@ -168,18 +175,16 @@ class Feed:
             return [("values", values, (), None)]
         return [*self._of_update((), node, {"messages": [self._messages[end - 1]]}), ("values", values, (), None)]
 
-    def _of_either(self, event: Event) -> Iterator[Found]:
-        data = event.data
-        if event.type == "token" and data["id"] not in self._said:
+    def _of_either(self, said: payloads.Payload) -> Iterator[Found]:
+        if isinstance(said, payloads.Token) and said.id not in self._said:
             # The last name is that of the node which calls the model.
-            namespace = tuple((data.get("namespace") or "").split("|")[:-1])
-            token = {"id": data["id"], "text": data["text"], "tags": data.get("tags")}
-            yield "token", token, namespace, data.get("node") or "plan"
-        elif event.type == "token_reset":
+            namespace = tuple((said.namespace or "").split("|")[:-1])
+            yield "token", {"id": said.id, "text": said.text, "tags": said.tags}, namespace, said.node or "plan"
+        elif isinstance(said, payloads.TokenReset):
             yield "token_reset", None, (), None
-        elif event.type == "tool_started":
+        elif isinstance(said, payloads.ToolStarted):
             waiting = (
-                id for id, (call, _, has_begun) in self._calls.items() if call["name"] == data["tool"] and not has_begun
+                id for id, (call, _, has_begun) in self._calls.items() if call["name"] == said.tool and not has_begun
             )
             yield from self._begin_call(next(waiting, None))
 

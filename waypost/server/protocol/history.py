@@ -9,6 +9,7 @@ from typing import Any
 
 from langgraph.types import StateSnapshot
 
+from waypost import payloads
 from waypost.errors import NotFound
 from waypost.graphs import snapshots
 from waypost.graphs.workflow import Workflow
@@ -216,10 +217,10 @@ async def before(service: Service, run: Run, seq: int) -> Snapshot | None:
     return await of_graph(service, run, loads(row["data"])["id"]) if row else None
 
 
-async def unpacked(service: Service, run: Run, data: Any) -> Any:
+async def unpacked(service: Service, run: Run, streamed: payloads.Stream) -> Any:
     """A subgraph's values from their event, which refers to their messages."""
-    if "refs" not in data:
-        return data["value"]
-    found = await service.read(lambda tx: blobs.read(tx, thread_id(run.user or "", run.thread), data["refs"]))
-    messages = [blobs.decode_message(found[ref]) for ref in blobs.unfold(data["refs"], found)]
-    return data["value"] | shown(without_drafts({"messages": messages}))
+    if (refs := streamed.refs) is None:
+        return streamed.value
+    found = await service.read(lambda tx: blobs.read(tx, thread_id(run.user or "", run.thread), refs))
+    messages = [blobs.decode_message(found[ref]) for ref in blobs.unfold(refs, found)]
+    return streamed.value | shown(without_drafts({"messages": messages}))
