@@ -1,14 +1,12 @@
 """What each type of event says. Whatever writes or reads an event does so through one of these."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypedDict, dataclass_transform
-
-_REQUIRED = object()
+from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict, dataclass_transform
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Payload:
-    """An event's `data`, typed. A field that has its default is not stored.
+    """An event's `data`, typed. Only the fields that were given are stored.
 
     These are not dataclasses, since a run makes several at each turn and there are fifty to import.
     """
@@ -23,8 +21,7 @@ class Payload:
             TYPES[type] = cls
 
     def __init__(self, /, **fields: Any) -> None:
-        cls = self.__class__
-        self.__dict__ = {name: value for name, value in fields.items() if value is not getattr(cls, name, _REQUIRED)}
+        self.__dict__ = fields
 
     def __eq__(self, other: object) -> bool:
         return other.__class__ is self.__class__ and vars(other) == vars(self)
@@ -34,6 +31,15 @@ class Payload:
 
 
 TYPES: dict[str, type[Payload]] = {}
+
+
+class Emitted(NamedTuple):
+    """An event as its own process hears of it at the commit, without its private fields."""
+
+    seq: int
+    at: float
+    worker: str | None
+    payload: Payload
 
 
 # A run's life
@@ -240,7 +246,7 @@ class BudgetWarning(Payload, type="budget_warning"):
 class CallRef(TypedDict):
     key: str
     tool: str
-    entry: int
+    entry: NotRequired[int]
 
 
 class OfCall(Payload):
@@ -259,8 +265,13 @@ class ToolStarted(OfCall, type="tool_started"):
 class TaskStarted(OfCall, type="task_started"): ...
 
 
+class Provenance(TypedDict, total=False):
+    late: bool
+    verified: bool
+
+
 class Finished(OfCall):
-    """It is `late` if it came after a time-out, or after the run had a new owner."""
+    """It is `late` if it came after a time-out or a change of owner, and `verified` if the tool's `verify` found it."""
 
     state: str
     seconds: float | None

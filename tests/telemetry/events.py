@@ -1,9 +1,10 @@
 """Events as the runner commits them, for tests that need no run."""
 
-from datetime import UTC, datetime
+import time
 
+from waypost.payloads import TYPES, Emitted
 from waypost.plain import dumps
-from waypost.records import Event, Usage
+from waypost.records import Usage
 
 RUN_ID = "4111111111111111"  # One run id in many thousands looks like a card number.
 
@@ -14,7 +15,7 @@ def row(**columns):
 
 
 def event(type, worker=None, **data):
-    return Event(RUN_ID, 1, datetime.now(UTC), type, worker, data)
+    return Emitted(1, time.time(), worker, TYPES[type](**data))
 
 
 def model(name="openai:gpt-4.1"):

@@ -21,8 +21,9 @@ from waypost.evals.reports import Check, Trial
 from waypost.evals.values import Bare, as_data, fits
 from waypost.graphs.definition import Definition
 from waypost.models.choice import Models
+from waypost.payloads import Emitted
 from waypost.plain import loads, plain
-from waypost.records import Event, Request, Run, ToolCall
+from waypost.records import Request, Run, ToolCall
 from waypost.runs.runner import AsyncRunner
 from waypost.storage.database import Row
 from waypost.tools.context import ToolContext
@@ -47,7 +48,7 @@ class Stage:
     """The trial that each thread's name, and each run's id, belongs to."""
     users: dict[str, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
 
-    def on_events(self, run: Row, events: list[Event]) -> None:
+    def on_events(self, run: Row, events: list[Emitted]) -> None:
         """Note which trial a run belongs to. Its first commit comes before its first call."""
         self.plays.setdefault(run["id"], self.plays[run["root"] or loads(run["thread"])])
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from waypost import payloads
 from waypost.errors import Incompatible, InvalidInput, WaitTimeout
+from waypost.payloads import Emitted
 from waypost.records import ENDED, UNFINISHED, Event, Run
 from waypost.runs import lifecycle, schedules, starting
 from waypost.runs.chores import Chores
@@ -277,7 +278,7 @@ class Dispatcher(Reader):
         while is_far and await self._read(is_silent):  # noqa: ASYNC110 (another host sets no event here)
             await asyncio.sleep(POLL_SECONDS)
 
-    def _on_events(self, run: RunTx, events: list[Event]) -> None:
+    def _on_events(self, run: RunTx, events: list[Emitted]) -> None:
         self.services.live.publish(run.id)
         drive = self._drive_of(run.id)
         is_due = run["status"] == "queued" and (run.is_newly_due or any(map(_is_late_result, events)))
@@ -331,5 +332,5 @@ def _in_order(events: list[Event], tokens: list[Event]) -> list[Event]:
     return sorted([*events, *tokens], key=lambda event: event.at) if tokens else events
 
 
-def _is_late_result(event: Event) -> bool:
-    return isinstance(said := event.payload, payloads.Finished) and said.late
+def _is_late_result(event: Emitted) -> bool:
+    return isinstance(event.payload, payloads.Finished) and event.payload.late

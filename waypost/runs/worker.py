@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from waypost.errors import Incompatible, NotFound, StorageError, describe
-from waypost.records import Event
+from waypost.payloads import Emitted
 from waypost.runs.registry import UnknownItem
 from waypost.storage import user_quota
 from waypost.storage.database import Row
@@ -308,7 +308,7 @@ class Worker:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._chores_due.wait(), self._sweep_seconds or SWEEP_SECONDS)
 
-    def _on_events(self, run: RunTx, events: list[Event]) -> None:
+    def _on_events(self, run: RunTx, events: list[Emitted]) -> None:
         if run.owes_chores:
             self._chores_due.set()
 

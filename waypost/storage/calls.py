@@ -1,6 +1,6 @@
 """Stores how a tool call or a worker's task ended, and asks the right people if nobody knows."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from waypost import payloads
 from waypost.approvals import USER, Approval
@@ -22,8 +22,7 @@ def finish(
     note: str | None = None,
     detail: Any = None,
     seconds: float | None = None,
-    late: bool = False,
-    verified: bool = False,
+    **how: Unpack[payloads.Provenance],
 ) -> Entry:
     """Store a call's outcome. If the call has one already, this is a late result, which only people see."""
     notes = " ".join(filter(None, [call.note, note])) or None
@@ -35,7 +34,7 @@ def finish(
     else:
         ended = steps.follow(run, call, state, is_current=False, output=dumps(result), **columns)
     finished = payloads.TaskFinished if call.kind == "task" else payloads.ToolFinished
-    run.emit(finished(**ended.named, state=state, seconds=seconds, late=late, verified=verified), call.worker)
+    run.emit(finished(**ended.named, state=state, seconds=seconds, **how), call.worker)
     if call.state == "unknown":
         request = requests.standing(run, call.key, "unknown_outcome")
         if request and request.state == "open":

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 from waypost import payloads
 from waypost.errors import NotFound
+from waypost.payloads import Emitted
 from waypost.plain import dumps, loads, shorten
 from waypost.plain import searchable as searchable
-from waypost.records import Event, moment
 from waypost.storage import long_results
 from waypost.storage.database import Database, Row, Tx, assignments
 
 T = TypeVar("T")
 P = TypeVar("P", bound=payloads.Payload)
-Listener = Callable[["RunTx", list[Event]], None]
+Listener = Callable[["RunTx", list[Emitted]], None]
 
 STEPS, SUBGRAPHS = "steps", "subgraphs"
 """Stream modes for LangGraph's clients: each checkpoint and task of the graph, and all that its subgraphs stream."""
@@ -85,7 +85,7 @@ class RunTx:
         self.owes_chores = False
         self.is_newly_due = False
         """Another run's change has made it due, so nobody else will see to it."""
-        self.events: list[Event] = []
+        self.events: list[Emitted] = []
         self._row = row
         self._changes: dict[str, Any] = {}
         self._unwritten: dict[str, Any] = {}
@@ -106,10 +106,10 @@ class RunTx:
         """Append an event, and return its number. `message` refers to a stored message."""
         seq: int = self["events"] + 1
         self.set(events=seq)
-        data = told = vars(payload)
+        data = vars(payload)
         if payload.private:
-            told = {name: value for name, value in data.items() if name not in payload.private}
-        self.events.append(Event(self.id, seq, moment(self.tx.now), payload.type, worker, told))
+            payload = type(payload)(**{name: value for name, value in data.items() if name not in payload.private})
+        self.events.append(Emitted(seq, self.tx.now, worker, payload))
         if payload.type in UPDATE_EVENTS:
             data = long_results.cut_from(self.tx, self["thread_id"], data)
         self._event_rows.append(
@@ -216,5 +216,5 @@ class RunStore:
                 run.finish()
         for run in held.values() if self.chores_on_event else ():
             for event in run.events:
-                for kind in self.chores_on_event.get(event.type, ()):
+                for kind in self.chores_on_event.get(event.payload.type, ()):
                     run.owe(kind, event.seq)

@@ -117,7 +117,8 @@ class Entry(NamedTuple):
     @property
     def named(self) -> payloads.CallRef:
         """How an event refers to this entry."""
-        return {"key": self.key, "tool": self.name, "entry": self.number}
+        named: payloads.CallRef = {"key": self.key, "tool": self.name}
+        return {**named, "entry": self.number} if self.number else named
 
 
 COLUMNS = Entry._fields

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from waypost import payloads
+from waypost.payloads import Emitted
 from waypost.plain import dumps, plain
-from waypost.records import Event
 from waypost.settings.telemetry import TelemetrySettings
 from waypost.telemetry.masking import mask, mask_data
 from waypost.telemetry.pseudonyms import pseudonym
@@ -61,7 +61,7 @@ for _stream in STREAMS:
     _stream.addHandler(logging.NullHandler())
 
 
-def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> None:
+def log_events(settings: TelemetrySettings, run: Any, events: list[Emitted]) -> None:
     """One record for each event, with the attributes `run_id`, `event` and `fields`."""
     for event in events:
         payload = event.payload
@@ -76,12 +76,12 @@ def log_events(settings: TelemetrySettings, run: Any, events: list[Event]) -> No
         }
         if stream is RUN and run["user_id"]:
             about["user"] = pseudonym(settings, run["user_id"])
-        if by := event.data.get("by"):
+        if by := vars(payload).get("by"):
             about["by"] = pseudonym(settings, str(by))
-        given = {key: value for key, value in (dict(event.data) | about).items() if value is not None}
-        fields = {"run_id": event.run_id} | plain(mask_data(given))
-        line = " ".join([event.type, *(f"{key}={_quoted(value)}" for key, value in fields.items())])
-        stream.log(level, line, extra={"run_id": event.run_id, "event": event.type, "fields": fields})
+        given = {key: value for key, value in (vars(payload) | about).items() if value is not None}
+        fields = {"run_id": run["id"]} | plain(mask_data(given))
+        line = " ".join([payload.type, *(f"{key}={_quoted(value)}" for key, value in fields.items())])
+        stream.log(level, line, extra={"run_id": run["id"], "event": payload.type, "fields": fields})
 
 
 def _stream_of(payload: payloads.Payload) -> logging.Logger:

@@ -15,8 +15,9 @@ from prometheus_client import (
 )
 
 from waypost import payloads
+from waypost.payloads import Emitted
 from waypost.plain import loads, shorten, storable
-from waypost.records import ENDED, Event, RequestKind, Usage
+from waypost.records import ENDED, RequestKind, Usage
 from waypost.telemetry.masking import mask
 
 MAX_VALUES = 200
@@ -73,7 +74,7 @@ def _series(metric: Counter | Histogram, *values: object) -> Any:
     return metric.labels(*labelled)
 
 
-def count(run: Any, events: list[Event]) -> None:
+def count(run: Any, events: list[Emitted]) -> None:
     for event in events:
         match event.payload:
             case payloads.Model() as call:

@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any
 
 from waypost.errors import InvalidInput
-from waypost.records import Event
+from waypost.payloads import Emitted
 from waypost.settings.telemetry import TelemetrySettings
 from waypost.telemetry.logs import log_events
 from waypost.telemetry.variables import is_tracing_on
 
-Listener = Callable[[Any, list[Event]], None]
+Listener = Callable[[Any, list[Emitted]], None]
 
 
 def observe(settings: TelemetrySettings) -> Listener:
@@ -22,7 +22,7 @@ def observe(settings: TelemetrySettings) -> Listener:
 
         mask_by_default()  # Now, before a traced handler around the first run gives LangSmith a default of its own.
 
-    def listen(run: Any, events: list[Event]) -> None:
+    def listen(run: Any, events: list[Emitted]) -> None:
         log_events(settings, run, events)
         if settings.metrics:
             _counter()(run, events)

@@ -15,7 +15,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 
 from waypost import payloads
-from waypost.records import Event
+from waypost.payloads import Emitted
 from waypost.telemetry.masking import mask, mask_data
 from waypost.telemetry.outbox import Outbox
 
@@ -77,7 +77,7 @@ class Spans:
         self._tracer = provider.get_tracer("waypost")
         self._open: dict[str, trace.Span] = {}
 
-    def __call__(self, run: Any, events: list[Event]) -> None:
+    def __call__(self, run: Any, events: list[Emitted]) -> None:
         for event in events:
             match event.payload:
                 case payloads.Moved() as moved:
@@ -86,13 +86,13 @@ class Spans:
                     self._chat(run, event, call)
                 case payloads.ToolFinished() as finished:
                     self._tool(run, event, finished)
-                case other if isinstance(other, _NOTED) and (attempt := self._open.get(event.run_id)):
-                    attempt.add_event(event.type, _attributes(dict(event.data)), _nanoseconds(event))
+                case other if isinstance(other, _NOTED) and (attempt := self._open.get(run["id"])):
+                    attempt.add_event(other.type, _attributes(vars(other)), _nanoseconds(event))
 
-    def _move(self, run: Any, event: Event, moved: payloads.Moved) -> None:
+    def _move(self, run: Any, event: Emitted, moved: payloads.Moved) -> None:
         at = _nanoseconds(event)
-        if attempt := self._open.pop(event.run_id, None):
-            attempt.set_attribute("waypost.status", event.type)
+        if attempt := self._open.pop(run["id"], None):
+            attempt.set_attribute("waypost.status", moved.type)
             if isinstance(moved, payloads.Failed):
                 attempt.set_attribute("error.type", moved.kind)
                 attempt.set_status(trace.StatusCode.ERROR, mask(moved.error))
@@ -108,9 +108,9 @@ class Spans:
         if kind == "agent":
             details["gen_ai.agent.version"] = run["version"]
         name = mask(f"invoke_{kind} {run['workflow']}")
-        self._open[event.run_id] = self._tracer.start_span(name, attributes=_attributes(details), start_time=at)
+        self._open[run["id"]] = self._tracer.start_span(name, attributes=_attributes(details), start_time=at)
 
-    def _chat(self, run: Any, event: Event, call: payloads.Model) -> None:
+    def _chat(self, run: Any, event: Emitted, call: payloads.Model) -> None:
         provider, _, model = call.model.partition(":") if ":" in call.model else ("unknown", "", call.model)
         details = _about(run, "chat") | {
             "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
@@ -120,9 +120,9 @@ class Spans:
             "waypost.cost": call.cost,
             "waypost.purpose": call.purpose,
         }
-        self._child(event, f"chat {model}", trace.SpanKind.CLIENT, details, call.seconds)
+        self._child(run, event, f"chat {model}", trace.SpanKind.CLIENT, details, call.seconds)
 
-    def _tool(self, run: Any, event: Event, call: payloads.ToolFinished) -> None:
+    def _tool(self, run: Any, event: Emitted, call: payloads.ToolFinished) -> None:
         details = _about(run, "execute_tool") | {
             "gen_ai.tool.name": call.tool,
             "gen_ai.tool.type": "function",
@@ -130,10 +130,12 @@ class Spans:
         }
         if call.state == "failed":
             details["error.type"] = "tool_error"
-        self._child(event, f"execute_tool {call.tool}", trace.SpanKind.INTERNAL, details, call.seconds or 0)
+        self._child(run, event, f"execute_tool {call.tool}", trace.SpanKind.INTERNAL, details, call.seconds or 0)
 
-    def _child(self, event: Event, name: str, kind: trace.SpanKind, details: dict[str, Any], seconds: float) -> None:
-        attempt, end = self._open.get(event.run_id), _nanoseconds(event)
+    def _child(
+        self, run: Any, event: Emitted, name: str, kind: trace.SpanKind, details: dict[str, Any], seconds: float
+    ) -> None:
+        attempt, end = self._open.get(run["id"]), _nanoseconds(event)
         span = self._tracer.start_span(
             mask(name),
             trace.set_span_in_context(attempt) if attempt else Context(),
@@ -154,5 +156,5 @@ def _attributes(details: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mask_data(details).items() if isinstance(value, str | int | float)}
 
 
-def _nanoseconds(event: Event) -> int:
-    return int(event.at.timestamp() * 1e6) * 1000
+def _nanoseconds(event: Emitted) -> int:
+    return round(event.at * 1e6) * 1000

@@ -83,7 +83,8 @@ async def _report_unfenced(scope: Scope, call: Call, begun: Begun, ending: Endin
 def _report(run: RunTx, call: Call, begun: Begun, ending: Ending, late: bool = False) -> Outcome | None:
     tool, entry = call.tool, steps.get(run, call.key)
     is_latest = entry.attempt == begun.entry.attempt and entry.state in (*steps.UNSETTLED, "abandoned")
-    how: dict[str, Any] = {"note": ending.note, "seconds": ending.seconds, "detail": ending.detail, "late": late}
+    how: dict[str, Any] = {"note": ending.note, "seconds": ending.seconds, "detail": ending.detail}
+    how |= {"late": True} if late else {}
     if entry.state == "done":
         return gate.outcome_of(entry)
     if ending.how == "returned":
