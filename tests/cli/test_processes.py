@@ -142,3 +142,24 @@ def test_a_full_disk_is_one_line_and_the_run_goes_on_afterwards(desk):
     assert (child.returncode, out) == (2, "") and "space" in line
     assert desk("resume", re.search(r"waypost resume (\w+)", line)[1]).out == "Sent.\n"
     assert effects() == ["ship"]
+
+
+def test_the_prompt_approves_retries_only_when_sure_and_gives_way_to_another_decision(desk):
+    both = [["refund", {"order_id": "2", "amount": 2}], ["pay", {"account": "acme", "amount": 5}]]
+    turns = script(REFUND, ["ship", {"how": "and raise"}], REFUND, both)
+    child = terminal("run", "support", turns, "--by", "maria", "--group", "manager")
+    say(child, "[l]ater?", "a")
+    for is_sure in ("", "y"):
+        say(child, "abandon, later?", "retry")
+        say(child, "[y/N]", is_sure)
+    say(child, "abandon, later?", "abandon")
+    child.expect_exact("[l]ater?")
+    desk("reject", desk("inbox", "--json").json[0]["id"], "--by", "li", "--no-wait")
+    child.sendline("a")
+    child.expect_exact("already rejected by li")
+    child.expect_exact("[l]ater?")
+    child.sendeof()
+    say(child, "[l]ater?", "a")
+    assert finish(child) == 3
+    assert "Approved by maria" in child.before and effects() == ["refund 1042 100", "ship", "ship"]
+    assert [each["tool"] for each in desk("inbox", "--json").json] == ["refund", "pay"]

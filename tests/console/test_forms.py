@@ -139,3 +139,9 @@ def test_a_number_keeps_every_digit_on_the_page_and_from_the_form():
     request = replace(ASKED, args=loads(f'{{"amount": {digits}, "items": [{digits}]}}'))
     assert (text.exact(request.args["amount"]), text.exact(request.args["items"])) == (digits, f"[{digits}]")
     assert dumps(Filled(request, {"f0": f"+{digits[1:]}4"}).value) == f'{{"amount":{digits}4,"items":[{digits}]}}'
+
+
+def test_a_new_item_of_a_list_with_no_schema_is_shaped_like_the_last():
+    request = replace(ASKED, args={"amount": 1, "items": [{"sku": "007", "count": 1}]})
+    added = {"f4.1:item": "", "f4.1.0": "008", "f4.1.1": "2"}
+    assert Filled(request, as_sent(forms.fields_of(request)) | added).value["items"][1] == {"sku": "008", "count": 2}

@@ -253,3 +253,11 @@ async def test_the_inbox_and_its_count_leave_out_what_a_person_cannot_decide(ser
         assert f'<span class="count">{len(theirs)}</span>' in (page := await visitor.get())
         assert "needs approval" not in page
     assert len(await server.get("ann", "/api/requests")) == 2
+
+
+async def test_a_stuck_run_is_guided_on_but_not_with_blank_words(server):
+    run, maria = await server.run("ann", "refund", "hasty"), await visit(server, "maria")
+    path = f"/requests/{run.pending[0].id}/answer"
+    assert "cannot be left blank" in (await maria.post(path, guidance=" ")).text
+    assert (await maria.post(path, guidance="Just say hello")).status_code == 303
+    assert (await server.runner.request(run.pending[0].id)).value == "Just say hello"

@@ -34,6 +34,14 @@ def said(found, state, part):
     return " ".join(says for *which, says in found if which == [state, part])
 
 
+async def test_the_embedder_of_an_agent_with_memory_is_tried(app, monkeypatch):
+    path = app("ScriptedModel(), memory=True")
+    monkeypatch.setenv("WAYPOST_MEMORY__EMBEDDER", "none")
+    assert "keywords" in said(await findings(path), "ok", "memory")
+    monkeypatch.setenv("WAYPOST_MEMORY__EMBEDDER", ".")
+    assert "memory.embedder" in said(await findings(path), "fail", "memory")
+
+
 def test_a_new_project_is_healthy_and_gets_no_files(tmp_path, capsys):
     with pytest.raises(SystemExit) as ended:
         main(["doctor", "--json"])

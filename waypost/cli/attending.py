@@ -185,6 +185,7 @@ class _Follower:
                 if request.id not in left and request.may_decide(by or "", groups):
                     self.shown = request.id
                     if await prompt.decide(runner, request, by, screen, groups=groups):
+                        self.shown = None  # After a vote it is still open, and its seats have changed.
                         screen.say()
                         break
                     left.add(request.id)
