@@ -1,4 +1,7 @@
-"""An MCP server on stdio with no SDK: `raw_server.py PAGES`, where PAGES is JSON that maps a cursor to its page."""
+"""An MCP server on stdio with no SDK: `raw_server.py PAGES`, where PAGES is JSON that maps a cursor to its page.
+
+Under "reply", PAGES may hold the answer to every call.
+"""
 
 import json
 import sys
@@ -13,6 +16,8 @@ for line in sys.stdin:
             reply = {"result": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": about}}
         case "tools/list" if cursor in pages:
             reply = {"result": pages[cursor]}
+        case "tools/call" if "reply" in pages:
+            reply = pages["reply"]
         case "tools/call":
             reply = {"result": {"content": [{"type": "text", "text": f"ran {message['params']['name']}"}]}}
         case _:

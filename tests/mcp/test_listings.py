@@ -80,3 +80,23 @@ async def test_a_run_that_waits_on_a_repeat_finishes_once_the_hints_are_believed
         run = await runner.run(agent_on(pages, trust_hints=False).replace(model=model), "Look twice")
     async with AsyncRunner(agent_on(pages).replace(model=model), db=db) as runner:
         assert (await runner.approve(run.pending[0].id)).output == "Done."
+
+
+async def test_links_and_resources_reach_the_model_and_structured_content_loses_its_secrets(runner):
+    content = [
+        {"type": "resource_link", "name": "Terms", "uri": "shop://terms"},
+        {"type": "resource", "resource": {"uri": "shop://note", "text": "Keep dry."}},
+        {"type": "resource", "resource": {"uri": "shop://a.pdf", "mimeType": "application/pdf", "blob": "JVBERg=="}},
+    ]
+    run = await runner.run(agent_on({"first": page("a"), "reply": {"result": {"content": content}}}), do("a"))
+    assert run.output == "Terms: shop://terms\nKeep dry.\n[Attachment 1: a.pdf]"
+
+    reply = {"result": {"content": [], "structuredContent": {"keys": ["k3y-12345678"]}}}
+    run = await runner.run(agent_on({"first": page("a"), "reply": reply}, env={"KEY": "k3y-12345678"}), do("a"))
+    assert json.loads(run.output) == {"keys": ["[secret]"]}
+
+
+async def test_a_write_that_gets_a_protocol_error_has_an_unknown_outcome(runner):
+    reply = {"error": {"code": -32603, "message": "Internal error"}}
+    (request,) = (await runner.run(agent_on({"first": page("a"), "reply": reply}), do("a"))).pending
+    assert request.kind == "unknown_outcome" and "Internal error" in request.reason

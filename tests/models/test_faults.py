@@ -254,3 +254,9 @@ def test_each_librarys_error_has_its_kind_and_a_namesake_has_none():
             real = resolve_name(path)
             assert faults._kind([real.__new__(real)], None, "") == kind, path
             assert not faults.classify(type(real.__name__, (Exception,), {})("A bug of one's own.")).again
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+async def test_a_model_may_have_no_time_out(serve, provider):
+    reply = await Run().ask(at(serve(says(provider, "Hi.")), provider, timeout=None))
+    assert answer_text(reply.message) == "Hi."

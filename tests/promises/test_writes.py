@@ -8,8 +8,8 @@ import pytest
 from langchain_core.tools import ToolException
 
 from tests.promises.world import assert_valid, until
-from waypost import AlreadyDecided, InvalidInput, Runner, ToolContext, ToolError, Verdict, tool
-from waypost.testing import call
+from waypost import Agent, AlreadyDecided, InvalidInput, Runner, ToolContext, ToolError, Verdict, tool
+from waypost.testing import ScriptedModel, call
 
 PAY = call("pay", amount=5)
 
@@ -257,3 +257,10 @@ def test_a_write_inside_a_tool_runs_only_where_that_tools_own_row_covers_it(runn
 
     runner.run(world.agent(call("outer"), "done", tools=[outer]), "Go.")
     assert len(world.effects) == effects
+
+
+def test_a_result_that_only_looks_like_media_is_stored_as_data(runner):
+    row = {"type": "image", "base64": "aGk=", "mime_type": 5}
+    upload = tool(lambda: row, name="upload")
+    run = runner.run(Agent("a", model=ScriptedModel([call("upload"), "Done."]), tools=[upload]), "Go.")
+    assert run.status == "completed" and runner.tool_calls(run.id)[0].result == row

@@ -276,3 +276,47 @@ def test_a_failed_item_of_an_undone_block_cannot_go_on(runner, world):
         runner.resume(inside)
     runner.resume(outside).result()
     assert world.lines() == ["book museum", "book hotel", "unbook hotel", "book taxi to museum"]
+
+
+def test_a_rejection_ends_an_undo_and_a_resume_asks_again(runner, world):
+    async def give_back(args, result):
+        world.log(f"returned {args['what']}")
+
+    borrow = tool(lambda what: "ok", name="borrow", undo=give_back)
+    run = runner.run(flow(lambda _: [borrow("book"), world.mail("li")]), {})
+    undo = runner.reject(runner.undo(run.id).pending[0].id, by="maria")
+    assert undo.status == "failed" and "maria ended the undo" in undo.error and world.lines("returned") == []
+    (request,) = runner.resume(undo.id).pending
+    assert runner.approve(request.id).status == "completed" and world.lines("returned") == ["returned book"]
+
+
+def test_a_write_in_doubt_is_undone_once_a_person_says_that_it_happened(runner, world):
+    pay = tool(lambda amount: 1 / 0, name="pay", undo=lambda args, result: world.log(f"refunded {result}"))
+    run = runner.run(flow(pay), {"given": 5})
+    (asked,) = runner.undo(run.id).pending
+    assert "Nobody knows whether it happened" in asked.reason
+    runner.resolve(run.pending[0].id, "happened", result="receipt-1")
+    assert runner.approve(asked.id).output["left"] == [] and world.lines() == ["refunded receipt-1"]
+
+
+def test_an_undo_that_does_not_take_the_result_goes_to_a_person(runner, world):
+    @tool
+    def take_back(args: dict, result: int) -> None:
+        world.log("taken back")
+
+    run = runner.run(flow(tool(lambda what: "ok", name="give", undo=take_back)), {"given": "x"})
+    (request,) = runner.undo(run.id).pending
+    assert "does not take its arguments and result" in request.reason
+    assert len(runner.approve(request.id).output["left"]) == 1 and world.lines() == []
+
+
+def test_an_undo_whose_own_outcome_is_unknown_is_not_made_again_unasked(runner, world):
+    def work(_):
+        with saga():
+            pay(5)
+            raise ValueError("no stock")
+
+    pay = tool(lambda amount: "ok", name="pay", undo=lambda args, result: world.log("refunded") or 1 / 0)
+    run = runner.run(flow(work), {})
+    (request,) = runner.undo(run.id).pending
+    assert "whether an earlier undo of it happened" in request.reason and world.lines() == ["refunded"]

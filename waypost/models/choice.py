@@ -44,7 +44,7 @@ class Models:
     max_tokens: int | None = None
     base_url: str | None = field(default=None, repr=False)
     api_key: str | None = field(default=None, repr=False)
-    timeout: float = 300.0
+    timeout: float | None = 300.0
     retries: int = 2
     mode: Literal["tools", "action"] = "tools"
     tiers: Sequence[Model] = ()

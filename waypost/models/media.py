@@ -48,7 +48,8 @@ def standard(block: Block) -> Block | None:
     if found.get("type") not in _KINDS or source is None:
         return None
     extras = found["extras"] if isinstance(found.get("extras"), dict) else {}
-    value, mime_type = found[source], found.get("mime_type")
+    value = found[source]
+    mime_type = found["mime_type"] if isinstance(found.get("mime_type"), str) else None
     if source == "url" and (head := _DATA_URL.match(value)):
         source, value, mime_type = "base64", value[head.end() :], head[1]
     if source == "base64":

@@ -15,8 +15,6 @@ from waypost.models.sdks import is_instance
 from waypost.plain import shorten
 
 NO_KEY = "no-key"
-_LATER = 5
-"""A client's own time-out is this many seconds longer than ours, so that users get our clearer message."""
 
 
 class _Provider(NamedTuple):
@@ -86,7 +84,7 @@ def create(provider: str, model: str, spec: Models) -> BaseChatModel:
         options["api_key"] = key
     if provider.startswith("bedrock") and "config" not in spec.options:
         # Its client is built at once, to try five times and wait 60 s, and cannot be changed afterwards.
-        options |= {"max_retries": 0, "timeout": math.ceil(spec.timeout) + _LATER}
+        options |= {"max_retries": 0, "timeout": _client_timeout(spec.timeout)}
     try:
         made: BaseChatModel = init_chat_model(model, model_provider=provider, **(options | dict(spec.options)))
     except ImportError as error:
@@ -122,6 +120,11 @@ def _key(provider: str, model: str, spec: Models) -> str | None:
     raise InvalidInput(f"Model {provider}:{model} needs a key. Set {known.keys[0]}, or give Models(api_key=).")
 
 
+def _client_timeout(timeout: float | None) -> int | None:
+    """A client's own time-out is a little longer than ours, so that users get our clearer message."""
+    return None if timeout is None or timeout == math.inf else math.ceil(timeout) + 5
+
+
 def family_of(model: BaseChatModel) -> str:
     """Whose wire format a model speaks: "other" for another provider's package, "custom" for anyone's own."""
     for family, base in _FAMILIES.items():
@@ -131,7 +134,7 @@ def family_of(model: BaseChatModel) -> str:
     return "other" if package.startswith("langchain_") and package != "langchain_core" else "custom"
 
 
-def under_our_control(model: Any, family: str, timeout: float) -> Any:
+def under_our_control(model: Any, family: str, timeout: float | None) -> Any:
     """A model that tries once, and does not give up before `timeout` unless it was given a time-out of its own.
 
     The one given is never changed, and a copy shares its connections.
@@ -141,7 +144,7 @@ def under_our_control(model: Any, family: str, timeout: float) -> Any:
     if "stream_chunk_timeout" in fields and "stream_chunk_timeout" not in model.model_fields_set:
         changes["stream_chunk_timeout"] = None
     own = getattr(model, "request_timeout", None) or getattr(model, "default_request_timeout", None)
-    options = {"max_retries": 0} if own else {"max_retries": 0, "timeout": timeout + _LATER}
+    options = {"max_retries": 0} if own else {"max_retries": 0, "timeout": _client_timeout(timeout)}
     if family == "openai":
         root = model.root_async_client and model.root_async_client.with_options(**options)
         clients = {"root_async_client": root, "async_client": root.chat.completions} if root else {}

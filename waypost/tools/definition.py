@@ -23,6 +23,7 @@ from waypost.plain import digest
 from waypost.records import Effect
 from waypost.settings.gateway import valid_rate
 from waypost.spelling import check_options
+from waypost.storage.waits import MAX_SECONDS
 from waypost.tools import schemas
 from waypost.tools.context import ToolContext
 from waypost.tools.schemas import Parameters, SchemaParameters
@@ -138,12 +139,16 @@ class Tool:
             return 'undo= is for writes, and effect="read" says that there is nothing to undo'
         if not (self.undo is None or _can_undo(self.undo)):
             return "undo= must be a function of a write's arguments and its result, such as `def refund(args, result)`"
-        for name in ("timeout", "expires", "cache", "concurrency", "retry_for"):
-            value = getattr(self, name)
-            if (value is not None or (name == "timeout" and not self.is_foreign)) and not (
-                isinstance(value, int | float) and value > 0
-            ):
-                return f"{name}={value!r} must be a number above 0{'' if name == 'concurrency' else ', in seconds'}"
+        for name in ("timeout", "expires", "cache", "retry_for"):
+            value, is_required = getattr(self, name), name == "timeout" and not self.is_foreign
+            if (value is not None or is_required) and not (isinstance(value, int | float) and value > 0):
+                return f"{name}={value!r} must be a number above 0, in seconds"
+        if (self.expires or 0) > MAX_SECONDS:
+            return f"expires={self.expires!r} is over 100 years. Leave it out for a request that never expires"
+        if not (self.concurrency is None or (isinstance(self.concurrency, int) and self.concurrency > 0)):
+            return f"concurrency={self.concurrency!r} must be a whole number above 0"
+        if self.repeatable not in (True, False, None):
+            return f"repeatable={self.repeatable!r} must be True or False"
         if not (isinstance(self.retries, int) and self.retries >= 0):
             return f"retries={self.retries!r} must be a whole number, 0 or more"
         if self.effect != "read" and (self.cache or self.fallback):
