@@ -261,3 +261,9 @@ async def test_a_stuck_run_is_guided_on_but_not_with_blank_words(server):
     assert "cannot be left blank" in (await maria.post(path, guidance=" ")).text
     assert (await maria.post(path, guidance="Just say hello")).status_code == 303
     assert (await server.runner.request(run.pending[0].id)).value == "Just say hello"
+
+
+async def test_a_result_that_is_typed_as_false_is_a_boolean(server):
+    (request,), maria = (await server.run("ann", "ship")).pending, await visit(server, "maria")
+    await maria.post(f"/requests/{request.id}/resolve", outcome="happened", result="False")
+    assert (await server.runner.request(request.id)).value is False

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from waypost.errors import InvalidInput, WaypostError
-from waypost.plain import digest, plain
+from waypost.plain import digest, plain, text_or_boolean
 from waypost.records import Request as Asked
 from waypost.server.access import Caller
 from waypost.server.console.cards import OnPage, cards_of
@@ -107,7 +107,8 @@ async def _decide(service: Service, caller: Caller, asked: Asked, action: Action
             given["value"] = (filled := Filled(asked, form)).value
         case "resolve":
             outcome = given["outcome"] = form.get("outcome", "")
-            given["result"] = (text_of(form, "result") or None) if outcome == "happened" else None
+            if outcome == "happened" and (result := text_of(form, "result")):
+                given["result"] = text_or_boolean(result)
     try:
         await service.decide(caller, asked.id, "approve" if action == "edit" else action, **given)
     except InvalidInput as error:

@@ -1,7 +1,6 @@
 """A workflow's drawing and its JSON Schemas, as LangGraph's clients read them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from langgraph.graph import START, MessagesState, StateGraph
@@ -43,14 +42,10 @@ def _of_graph(name: str, graph: Pregel[Any, Any, Any, Any]) -> dict[str, Any]:
         "graph_id": name,
         "input_schema": _or_none(graph.get_input_jsonschema),
         "output_schema": _or_none(graph.get_output_jsonschema),
-        "state_schema": state and _or_none(partial(_json_schema, state)),
+        "state_schema": state and _or_none(lambda: TypeAdapter(state).json_schema()),
         "config_schema": context,
         "context_schema": context,
     }
-
-
-def _json_schema(kind: Any) -> dict[str, Any]:
-    return TypeAdapter(kind).json_schema()
 
 
 def _or_none(make: Callable[[], Any]) -> Any:
