@@ -25,8 +25,11 @@ class Unreached:
             self.entries[entry.key] = entry
             self._by_content[entry.kind, entry.digest].append(entry)
             self.owed |= {entry.key: entry} if entry.is_owed else {}
-        for same in self._by_content.values():
-            same.sort(key=lambda entry: (len(entry.key), entry.key))
+        # Equal steps were reached in the order of their keys. Release 0.1.0 gave its questions random keys, so
+        # questions stay in the order in which they were asked.
+        for (kind, _), same in self._by_content.items():
+            if kind != "question":
+                same.sort(key=lambda entry: (len(entry.key), entry.key))
 
     def remove(self, key: str) -> None:
         if entry := self.entries.pop(key, None):
