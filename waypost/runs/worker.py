@@ -49,6 +49,11 @@ class Setback:
     until: float
 
 
+async def work(runner: "AsyncRunner", stop: asyncio.Event) -> None:
+    """Drive the runner's workflows until `stop` is set, then hand their runs over at a checkpoint."""
+    await Worker(runner).serve(stop)
+
+
 async def _due(runner: "AsyncRunner", limit: int) -> list[Row]:
     rows = await runner.due(limit=limit)
     if cap := runner.settings.worker.per_user:  # One user's backlog must not fill the list.
