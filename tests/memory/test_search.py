@@ -158,6 +158,7 @@ def test_codes_match_in_any_case_width_or_spelling():
         *((text, [(8, 8)]) for text in ("on 8 may, 2023", "may 8th", "2023-05-08", "2023年5月8日", "五月八号")),
         ("what did i say yesterday", [(19, 19)]),
         ("the day before yesterday", [(18, 18)]),
+        ("目前天气怎么样", []),
         ("in may", [(1, 31)]),
         ("may i ask about xr-2023 and 31 june", []),
     ],

@@ -269,3 +269,16 @@ def test_a_resumed_item_gets_the_place_that_came_free_while_its_parent_was_pause
     runner.pause(parent.id), runner.cancel(first), runner.resume(parent.id)
     runner.recover()
     assert runner.get(second).status == "completed"
+
+
+def test_the_roots_money_limit_covers_the_items_of_its_items(db, monkeypatch):
+    monkeypatch.setenv("WAYPOST_GATEWAY__PRICES", '{"scripted": {"input": 0, "output": 1000000}}')
+    reader = Agent("reader", model=ScriptedModel(lambda prompt: "ok"))
+    part = flow(lambda _: len(reader.map(["x"] * 2, concurrency=1)), "part")
+    batch = flow(lambda _: got(part.map([{}])[0]), limits=Limits(cost=0.5))
+    with Runner(batch, db=db) as runner:
+        run = runner.run("flow", {})
+        assert (run.status, run.pending[0].about) == ("waiting", "limit")
+        while run.pending:
+            run = runner.approve(run.pending[0].id)
+        assert got(run) == 2

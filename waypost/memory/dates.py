@@ -30,7 +30,7 @@ _FORMS = [
 # The first and last day that each phrase covers, in days ago. "Today" is left out: it seldom asks about the past.
 _RELATIVE = {
     re.compile(r"(?<!day before )\byesterday\b|昨[天晚]"): (1, 1),
-    re.compile(r"\bday before yesterday\b|前天"): (2, 2),
+    re.compile(r"\bday before yesterday\b|(?<![目以之从当])前天"): (2, 2),
     re.compile(r"\blast week\b|上个?(?:周|星期)"): (13, 1),
     re.compile(r"\blast month\b|上个月"): (61, 1),
 }

@@ -1,4 +1,4 @@
-"""A history that every provider accepts: each call has its own id, and is followed by exactly one result."""
+"""Keeps a conversation valid for every provider: each call has its own id, and is followed by exactly one result."""
 
 from collections.abc import Iterable, Sequence, Set
 from typing import Any
@@ -33,7 +33,7 @@ def _is_pair(value: tuple[Any, ...]) -> bool:
 
 
 def note(name: str, text: str) -> HumanMessage:
-    """Words from Waypost, or from a reviewer, to the model."""
+    """A message to the model that is not the user's: it is from Waypost, or from a reviewer."""
     return HumanMessage(text, id=f"{_NOTE}{name}")
 
 

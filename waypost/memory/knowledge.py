@@ -196,7 +196,7 @@ def _read(document: _Document, reader: reading.Reader, last: _Reading | None) ->
     if content.problem:
         is_partly_read = any(section.text.strip() for section in content.sections)
         log.warning("%s: %s", "Searched only in part" if is_partly_read else "Not searched", content.problem)
-    if content.may_pass:
+    if content.is_temporary:
         failures = last.failures if last else 0
         return _Reading([], time.monotonic() + RETRY_SECONDS * 10**failures, failures + 1)
     return _Reading(list(_passages(document, content)))

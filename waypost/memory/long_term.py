@@ -183,7 +183,7 @@ class Memory:
         )
 
     async def delete(self, user: str, id: str, *, scrub: bool = True) -> None:
-        """Erase one memory, with the versions that it replaced and the summaries that tell of it.
+        """Erase one memory, with the versions that it replaced and the summaries that mention it.
 
         Nothing is learned afterwards from a run that began before. `scrub` is as in `forget`.
         """

@@ -62,7 +62,7 @@ def rank(corpus: Corpus[T], query: Query, k: int, keep: Callable[[T], bool] | No
     keywords = corpus.lengths.scores(hits)
     meaning, similar = _by_meaning(corpus, query)
     score = keywords + VECTOR_WEIGHT * meaning
-    if corpus.sittings.has_talk:
+    if corpus.sittings.has_neighbours:
         score += _context(corpus, score, hits)
     score /= score.max() or 1
     if named:

@@ -1,4 +1,4 @@
-"""Which turns of a conversation follow one another, and the keyword scores of such groups."""
+"""Groups the turns of conversations, so that a turn can be scored by the keywords of those around it."""
 
 from collections.abc import Sequence
 
@@ -24,9 +24,9 @@ class Sittings:
         begins = np.ones(len(turns), dtype=bool)
         begins[1:] = (np.diff(threads[turns]) != 0) | (np.diff(at[turns]) > SITTING_GAP)
         ordinal = np.cumsum(begins) - 1
-        self.has_talk = not begins.all()
+        self.has_neighbours = not begins.all()
         self.number = np.arange(size)
-        """Each entry's sitting, which goes by the position of its first turn."""
+        """For each entry, the position of the first turn of its sitting."""
         self.number[turns] = turns[begins][ordinal]
 
         # Where there is no such neighbour, -1.

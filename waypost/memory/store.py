@@ -111,7 +111,7 @@ class MemoryStore(BaseStore):
             value=value,
             ttl=op.ttl and op.ttl * 60,
         )
-        # A memory with no key goes by its id here, and a put under that id is its next version.
+        # The store shows a memory that has no key under its id, so a put with that id as the key replaces it.
         if namespace is None:
             draft = replace(draft, replaces=key)
         await self._memory._save(user, [draft], self._run)

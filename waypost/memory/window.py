@@ -32,7 +32,7 @@ class Compaction:
 
 
 class Tally:
-    """The tokens and call ids of a window. From turn to turn it only grows, so only its end is counted."""
+    """The tokens and call ids of a prompt's messages. Those mostly grow at the end, so only new ones are counted."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -109,7 +109,7 @@ def as_data(label: str, text: str) -> str:
 
 
 def _turns(messages: Sequence[BaseMessage]) -> list[list[BaseMessage]]:
-    """A message with the results that answer it. The two are never parted."""
+    """The messages in groups: each with the results and notes that follow it. Compaction never splits a group."""
     turns: list[list[BaseMessage]] = []
     for message in messages:
         if turns and (message.type == "tool" or is_note(message)):

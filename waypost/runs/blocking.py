@@ -204,7 +204,7 @@ class Runner:
     ) -> None:
         options = {"db": db, "redis": redis, "lease": lease, "deps": deps, **more}
         self._runners = PerProcess(_Opener(workflows, options))
-        self._runners.get()  # Wrong settings are said now, not at the first run.
+        self._runners.get()  # Wrong settings are reported now, not at the first run.
         self.memory = BlockingMemory(self._runners)
         # A notebook makes runner after runner, and closes none. `memory` may outlive its runner.
         weakref.finalize(self.memory, _close_when_idle, self._runners).atexit = False

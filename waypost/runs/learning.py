@@ -92,7 +92,7 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
 
 
 async def _screened(services: Services, row: Row, agent: Agent, finished: FinishedRun) -> FinishedRun:
-    """An agent inside a team or a workflow never read these words, so its guards have not either."""
+    """Put the run's words through an inner agent's input guards, which saw only what reached that agent."""
     context = ToolContext(finished.user, tuple(loads(row["roles"])), loads(row["context"]), services.deps, row["id"])
     said, answer = finished.said, finished.answer
     for guard in guards.guarding(agent.spec.guards, "input"):
@@ -100,7 +100,7 @@ async def _screened(services: Services, row: Row, agent: Agent, finished: Finish
         said = {text: at for text, at in checked if text is not None}
         try:
             answer = (answer and await guards.check(services, guard, answer, context)) or ""
-        except Exception:  # It was written for what users say.
+        except Exception:  # The guard was written for users' messages, not for answers.
             answer = ""
     return replace(finished, said=said, answer=answer)
 

@@ -155,7 +155,7 @@ class Reader:
         return views.as_runs(self.services.store.db, tx, rows, content)
 
     async def _runs(self, read: Callable[[Tx], list[Run]]) -> list[Run]:
-        """A run whose request has run out of time is due, not waiting."""
+        """Read runs. If one waits only for requests that have run out of time, expire those first, and read again."""
 
         def look(tx: Tx) -> tuple[list[Run], bool]:
             found = read(tx)

@@ -17,7 +17,7 @@ from waypost.plain import check_name, dumps, loads, plain, shorten
 from waypost.records import Schedule, moment
 from waypost.runs import starting
 from waypost.runs.registry import Registry
-from waypost.storage.database import Row, Tx
+from waypost.storage.database import Row, Tx, insert_into
 from waypost.storage.runs import app_name, searchable
 from waypost.telemetry.masking import mask_secrets
 
@@ -118,7 +118,7 @@ def save(tx: Tx, columns: Mapping[str, Any]) -> Schedule:
         "error": None,
     }
     tx.run("DELETE FROM schedules WHERE name = :name", name=row["name"])
-    tx.run(f"INSERT INTO schedules ({', '.join(row)}) VALUES ({', '.join(f':{name}' for name in row)})", **row)
+    tx.run(insert_into("schedules", *row), **row)
     return _as_schedule(row)
 
 

@@ -15,7 +15,7 @@ from waypost.records import ENDED, UNFINISHED, Usage
 from waypost.runs import lifecycle
 from waypost.storage import branches, items, requests, rewinds, waits
 from waypost.storage.branches import Start
-from waypost.storage.database import Row, Tx
+from waypost.storage.database import Row, Tx, insert_into
 from waypost.storage.runs import RunTx, app_name, app_of, read_value, searchable
 from waypost.storage.views import thread_column
 
@@ -263,8 +263,7 @@ def _insert_row(tx: Tx, new: NewRun, position: int) -> Row:
         "usage": dumps(Usage().values()), "start_key": new.start_key, "start_digest": new.start_digest,
         "version": new.version, "created_at": tx.now, "updated_at": tx.now,
     } | new.columns  # fmt: skip
-    sql = f"INSERT INTO runs ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)}) RETURNING *"
-    return tx.all(sql, **columns)[0]
+    return tx.all(insert_into("runs", *columns) + " RETURNING *", **columns)[0]
 
 
 def fill(run: RunTx, new: NewRun) -> str:

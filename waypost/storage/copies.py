@@ -8,7 +8,7 @@ from waypost import payloads
 from waypost.plain import dumps
 from waypost.records import Usage
 from waypost.storage import branches, steps
-from waypost.storage.database import Row, Tx
+from waypost.storage.database import Row, Tx, insert_into
 from waypost.storage.requests import request_id
 from waypost.storage.runs import RunTx, read_value
 from waypost.storage.steps import Entry
@@ -43,10 +43,7 @@ def snapshot(tx: Tx, run: Row) -> Tables:
 def insert(tx: Tx, tables: Mapping[str, Iterable[Mapping[str, Any]]]) -> None:
     for table, given in tables.items():
         if rows := list(given):
-            names = list(rows[0])
-            tx.many(
-                f"INSERT INTO {table} ({', '.join(names)}) VALUES ({', '.join(f':{name}' for name in names)})", rows
-            )
+            tx.many(insert_into(table, *rows[0]), rows)
 
 
 def fork(run: RunTx, parent: Row, cut: int) -> None:

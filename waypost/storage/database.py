@@ -70,6 +70,12 @@ def assignments(*columns: str) -> str:
     return ", ".join(f"{name} = :{name}" for name in columns)
 
 
+@cache
+def insert_into(table: str, *columns: str) -> str:
+    """An INSERT that gives each column the parameter of its name."""
+    return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join(f':{name}' for name in columns)})"
+
+
 class Database(ABC):
     """Runs functions of a transaction, off the event loop.
 

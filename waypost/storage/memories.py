@@ -14,11 +14,7 @@ from waypost.records import moment
 from waypost.storage import memory_marks, recalls
 from waypost.storage.database import Row, Tx
 
-COLUMNS = (
-    "user_id, id, kind, text, source, digest, about, key, namespace, value, replaced_by, conflicts_with, "
-    "seq, pinned, created_at, updated_at, used_at, changed, ttl"
-)
-_OF_USER = f"SELECT {COLUMNS} FROM memories WHERE user_id = :user"
+_OF_USER = "SELECT * FROM memories WHERE user_id = :user"
 # With a subquery, because SQLite would otherwise read all of the user's rows through the primary key.
 _CHANGED = "user_id = :user AND id IN (SELECT id FROM memories WHERE user_id = :user AND changed > :version)"
 _EXPIRED = "FROM memories WHERE ttl IS NOT NULL AND used_at + ttl <= :now AND replaced_by IS NULL"
@@ -68,9 +64,7 @@ def stored(tx: Tx, user: str, namespace: tuple[str, ...] | None, key: str) -> Me
 
 def changed_since(tx: Tx, user: str, version: int) -> list[MemoryItem]:
     """The memories that were added, repeated or replaced after that version, oldest first."""
-    rows = tx.all(
-        f"SELECT {COLUMNS} FROM memories WHERE {_CHANGED} ORDER BY created_at, seq", user=user, version=version
-    )
+    rows = tx.all(f"SELECT * FROM memories WHERE {_CHANGED} ORDER BY created_at, seq", user=user, version=version)
     return [as_item(row) for row in rows]
 
 
@@ -134,7 +128,7 @@ def remove(tx: Tx, user: str, ids: Collection[str]) -> list[MemoryItem]:
 
 
 def forget(tx: Tx, user: str, by_run: str | None = None) -> int:
-    """Delete all of the user's memories, and bar what runs begun before now would add."""
+    """Delete all of the user's memories. A run that began before now can add none afterwards."""
     memory_marks.note_forgetting(tx, user, by_run)
     recalls.erase(tx, user)
     return tx.run("DELETE FROM memories WHERE user_id = :user", user=user)

@@ -7,10 +7,8 @@ from typing import Any
 from waypost.plain import dumps
 from waypost.records import moment
 from waypost.storage import memory_marks
-from waypost.storage.database import Tx
-from waypost.storage.memories import COLUMNS, CURRENT, MemoryItem, as_item, end_conflicts, latest
-
-_INSERT = f"INSERT INTO memories ({COLUMNS}) VALUES (:{COLUMNS.replace(', ', ', :')})"
+from waypost.storage.database import Tx, insert_into
+from waypost.storage.memories import CURRENT, MemoryItem, as_item, end_conflicts, latest
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +110,7 @@ class _Batch:
             "changed": self._version,
             "ttl": draft.ttl,
         }
-        self._tx.run(_INSERT, **row)
+        self._tx.run(insert_into("memories", *row), **row)
         return as_item(row)
 
     def _repeat(self, twin: MemoryItem, draft: Draft, at: float) -> MemoryItem:

@@ -14,7 +14,7 @@ from waypost.approvals import USER, Approval, Vote
 from waypost.errors import NotFound
 from waypost.plain import as_text, digest, dumps, loads, shorten
 from waypost.records import Request, RequestKind, moment
-from waypost.storage.database import Row, Tx
+from waypost.storage.database import Row, Tx, insert_into
 from waypost.storage.runs import RunTx, searchable
 
 WaitKind = Literal["timer", "signal", "items"]
@@ -160,8 +160,7 @@ def ask(run: RunTx, asked: Ask) -> Request:
         # An answer under review is not for its user to read, and a search must not give it away.
         names = ["id", "run_id", "user_id", "workflow", "tool", "reason", *["args"] * (asked.about != "answer")]
         columns["words"] = folded(" ".join([run["title"], *(str(columns[name] or "") for name in names)]))
-    sql = f"INSERT INTO requests ({', '.join(columns)}) VALUES ({', '.join(f':{c}' for c in columns)}) RETURNING *"
-    request = as_request(run.tx.all(sql, **columns)[0])
+    request = as_request(run.tx.all(insert_into("requests", *columns) + " RETURNING *", **columns)[0])
     if request.approval:
         list_seats(run, request)
     return request

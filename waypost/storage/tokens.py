@@ -11,7 +11,7 @@ from waypost.errors import NotFound
 from waypost.plain import dumps, loads, shorten
 from waypost.records import moment
 from waypost.settings.oidc import Role
-from waypost.storage.database import Row, Tx
+from waypost.storage.database import Row, Tx, insert_into
 from waypost.storage.runs import searchable
 
 PREFIX = "wp_"
@@ -73,7 +73,7 @@ def add(tx: Tx, secret: str, token: Token, seconds: float | None) -> Token:
         "expires_at": None if seconds is None else tx.now + seconds,
         "issuer": token.issuer,
     }
-    tx.run(f"INSERT INTO tokens ({', '.join(row)}) VALUES (:{', :'.join(row)})", **row)
+    tx.run(insert_into("tokens", *row), **row)
     return _as_token(row)
 
 

@@ -28,7 +28,7 @@ def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
             call = await propose(scope, tool, given, step.id)
             arguments.refuse_changed(args, call.proposed.checked.values)
         except InvalidInput as error:
-            await stored_outcome(scope, step.key)  # If they once did, the tool has changed.
+            await stored_outcome(scope, step.key)  # Raises if the call is open: the tool has changed.
             raise InvalidInput(f"The arguments do not fit {tool.name}: {error}.") from None
         outcome = await settled(scope, call)
         if outcome.state == "done":

@@ -26,7 +26,7 @@ class _Applied(dict[tuple[Tool, int], tuple[ByName, Tool]]):
 
 
 def applied(scope: Scope, tool: Tool) -> Tool:
-    """The tool as it is in this run. The settings win over a workflow, and a workflow over the tool's own."""
+    """The tool with its options in this run. The settings win over a workflow, and a workflow over the tool's own."""
     attempt, rules = scope.attempt, scope.rules.tools
     if tool.name not in rules and tool.name not in attempt.services.settings.tools:
         made = tool
@@ -62,7 +62,7 @@ def refuse_unknown(where: str, names: Collection[str], known: Collection[str] | 
 
 
 def unknown(where: str, names: Collection[str], known: Collection[str]) -> Iterator[str]:
-    """A line for each name that is not `known`, nor that of a tool in this process, which a node's code could call."""
+    """A message for each name that is not `known`. Any tool in this process counts, since a node could call it."""
     if not _loaded_names.issuperset(missing := [name for name in names if name not in known]):
         _look_for_tools()
     for name in missing:

@@ -27,6 +27,7 @@ class ToolSource(ABC):
 
 
 def wire_name(name: str, taken: Iterable[str] = ()) -> str:
+    """The name by which models know a tool. Providers accept only up to 64 ASCII letters, digits, "_" and "-"."""
     if _ACCEPTED.fullmatch(name):
         return name
     simple = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
@@ -69,7 +70,7 @@ class Toolbox:
         return self.by_wire_name.get(name) or self.by_name.get(name)
 
     def accepted(self, called: str) -> str:
-        """The wire name for what a model called, which for an invented name is that of no tool."""
+        """A called name in a form that providers accept. One that the model invented never becomes a real tool's."""
         known = (name for name, tool in self.by_wire_name.items() if tool.name == called)
         return next(known, None) or wire_name(called, [*self.by_wire_name, *self.reserved])
 

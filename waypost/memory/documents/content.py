@@ -16,9 +16,9 @@ class Section:
 class Content:
     """`problem` is a message about what could not be read, be that a part of the file or all of it.
 
-    `may_pass` says that the cause may lie with a busy host, and not with the file.
+    `is_temporary` says that the cause may lie with a busy host, and not with the file.
     """
 
     sections: list[Section] = field(default_factory=list)
     problem: str | None = None
-    may_pass: bool = False
+    is_temporary: bool = False

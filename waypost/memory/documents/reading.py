@@ -72,7 +72,7 @@ class Reader:
         except InvalidInput as error:
             return Content(problem=str(error))
         except OSError as error:
-            return Content(problem=f"No process could be started to read {path}: {error.strerror}.", may_pass=True)
+            return Content(problem=f"No process could be started to read {path}: {error.strerror}.", is_temporary=True)
 
     def _read_in_process(self, path: str) -> Content:
         process = self._process = self._process or subprocess.Popen(
@@ -100,7 +100,7 @@ class Reader:
             self._stop()
             cause = f"takes more than {MAX_SECONDS} s to read" if timed_out.is_set() else "crashed its reader"
             advice = "It will be tried again. If this goes on, split it or export it again."
-            return Content(problem=f"{path} {cause}. {advice}", may_pass=True)
+            return Content(problem=f"{path} {cause}. {advice}", is_temporary=True)
         finally:
             timer.cancel()
         if reply["problem"]:  # A parser that has failed may hold on to its memory.
