@@ -7,6 +7,7 @@ START → plan → execute → observe → reflect ─┬→ plan
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from functools import cached_property, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -220,7 +221,8 @@ class Agent(Definition):
             None if saver.begun else {"messages": await conversation.opening(scope, saver.state, input["messages"])}
         )
         scope.attempt.local(turns.Savers)[scope.place] = saver
-        graph = (self._compiled if scope.attempt.traced else self._untraced).copy({"checkpointer": saver})
+        graph = copy(self._compiled if scope.attempt.traced else self._untraced)  # Its own `copy` validates it again.
+        graph.checkpointer = saver
         with self._running(scope) as config:
             config["recursion_limit"] = NO_STEP_LIMIT
             async for _ in graph.astream(opening, config, stream_mode=[], durability="sync"):

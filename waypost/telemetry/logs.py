@@ -63,10 +63,11 @@ for _stream in STREAMS:
 
 def log_events(settings: TelemetrySettings, run: Any, events: list[Emitted]) -> None:
     """One record for each event, with the attributes `run_id`, `event` and `fields`."""
+    lowest = logging.DEBUG if any(each.isEnabledFor(logging.INFO) for each in STREAMS) else logging.WARNING
     for event in events:
         payload = event.payload
-        level, stream = _LEVELS.get(type(payload), logging.INFO), _stream_of(payload)
-        if not (level and stream.isEnabledFor(level)):
+        level = _LEVELS.get(type(payload), logging.INFO)
+        if level < lowest or not (stream := _stream_of(payload)).isEnabledFor(level):
             continue
         about = {
             "workflow": run["workflow"],
