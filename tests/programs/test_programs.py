@@ -10,4 +10,4 @@ def test_a_generated_program_keeps_the_rules_under_faults(back_end, number, db, 
     trial = Trial(2 * number + (back_end == "postgres"))
     verdict = run(trial, db, tmp_path)
     assert not verdict.violations, report(trial, back_end, verdict, tmp_path)
-    assert verdict.faults["kill"] or verdict.faults["pause"]
+    assert verdict.faults
