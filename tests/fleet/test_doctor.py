@@ -50,22 +50,6 @@ def test_a_new_project_is_healthy_and_gets_no_files(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("version", "is_faulty"),
-    [
-        ((3, 40, 1), True),
-        ((3, 44, 6), False),
-        ((3, 45, 9), True),
-        ((3, 50, 7), False),
-        ((3, 51, 2), True),
-        ((3, 51, 3), False),
-    ],
-)
-async def test_a_sqlite_with_the_wal_fault_is_named(monkeypatch, version, is_faulty):
-    monkeypatch.setattr(checks.sqlite3, "sqlite_version_info", version)
-    assert ("WAL-reset" in said(await findings(), "warn", "database")) is is_faulty
-
-
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 async def test_the_database_of_an_earlier_release_is_named_and_not_upgraded(kind, request):
     address = request.getfixturevalue("postgres_db") if kind == "postgres" else "old.db"

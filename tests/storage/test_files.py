@@ -4,7 +4,7 @@ import asyncio
 import resource
 import signal
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -86,6 +86,32 @@ async def test_a_refused_write_undoes_none_that_share_its_commit(db):
         ends = await asyncio.gather(*(database.write(write(day)) for day in range(50)), return_exceptions=True)
         kept = await database.read(lambda tx: [int(row["day"]) for row in tx.all("SELECT day FROM spending")])
     assert sorted(kept) == list(range(0, 50, 2)) == [day for day, end in enumerate(ends) if end is None]
+
+
+async def test_the_log_stays_short_and_is_copied_only_while_nobody_can_write(db, monkeypatch):
+    connect, could_write = sqlite3.connect, []
+
+    def try_to_write(sql):
+        if "wal_checkpoint" in sql:
+            with closing(connect(db, timeout=0)) as other, suppress(sqlite3.OperationalError):
+                could_write.append(False)
+                other.execute("BEGIN IMMEDIATE")
+                could_write[-1] = True
+
+    def watched(*args, **options):
+        connection = connect(*args, **options)
+        connection.set_trace_callback(try_to_write)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", watched)
+    with closing(open_database(db)) as database:
+        await database.write(lambda tx: tx.run("CREATE TABLE bulk (data BLOB)"))
+        for _ in range(20):
+            copies, size = len(could_write), Path(db).stat().st_size
+            await database.write(lambda tx: tx.run("INSERT INTO bulk VALUES (zeroblob(1500000))"))
+            assert Path(db).stat().st_size == size or len(could_write) > copies
+        assert Path(f"{db}-wal").stat().st_size < 6_000_000 and Path(db).stat().st_size > 24_000_000
+    assert could_write == [False] * 6
 
 
 def test_the_disk_grows_linearly_with_a_runs_length(tmp_path):

@@ -59,12 +59,6 @@ async def examine(app: str | None, db: str | None) -> AsyncIterator[Finding]:
                     yield Finding(part, "fail", mask_secrets(describe(error)))
 
 
-def _has_wal_fault(version: tuple[int, ...]) -> bool:
-    """sqlite.org/wal.html#walreset: it was mended in 3.51.3, and in two older branches."""
-    first_sound = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
-    return version < first_sound.get((version[0], version[1]), (3, 51, 3))
-
-
 async def _misfits(db: Database, code: "Code") -> dict[str, list[str]]:
     """For each workflow, why this code would refuse each of its unfinished runs that does not fit. No node runs."""
     from waypost.runs import lifecycle
@@ -174,13 +168,6 @@ class _Doctor:
 
     async def check_database(self) -> AsyncIterator[Result]:
         address = self._settings.db
-        if not self._is_postgres and _has_wal_fault(sqlite3.sqlite_version_info):
-            yield (
-                "warn",
-                f"SQLite {sqlite3.sqlite_version} has the rare WAL-reset fault, which can damage a file that several "
-                "processes write at once. Unless your vendor has patched it, use a Python with SQLite 3.51.3 or "
-                "later, PostgreSQL, or one process at a time.",
-            )
         if not self._is_postgres and not (path := database_file(address)).exists():
             above = next(folder for folder in path.parents if folder.exists())
             if above.is_dir() and os.access(above, os.W_OK):

@@ -22,6 +22,7 @@ from waypost.storage.database import TEST_CLOCK, Database, Row, Tx
 from waypost.storage.lanes import Lane, Pending
 from waypost.storage.sqlite_mark import Mark
 from waypost.storage.sqlite_pool import Pool
+from waypost.storage.sqlite_wal import WriteAheadLog
 
 T = TypeVar("T")
 Job = tuple[Callable[[Tx], Any], Pending[Any]]
@@ -111,6 +112,7 @@ class SQLite(Database):
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             self._prepare(opening, may_upgrade)
         self._pool = Pool(self._connect)
+        self._wal = WriteAheadLog(path, self._pool, self._connect)
         self._threads = PerProcess(lambda: _Threads(self._serve))
         self._closed = False
 
@@ -149,6 +151,7 @@ class SQLite(Database):
         connection.row_factory = sqlite3.Row
         # An intent must outlive a power cut, not only a killed process.
         connection.execute("PRAGMA synchronous = FULL")
+        WriteAheadLog.take_over(connection)
         return connection
 
     def _prepare(self, pool: Pool, may_upgrade: bool) -> None:
@@ -183,7 +186,9 @@ class SQLite(Database):
                     jobs.put(None)
                     break
                 batch.append(job)
-            for (_, pending), outcome in zip(batch, self._commit(batch), strict=True):
+            outcomes = self._commit(batch)
+            self._wal.copy_if_long()
+            for (_, pending), outcome in zip(batch, outcomes, strict=True):
                 pending.end(*outcome)
 
     def _commit(self, batch: list[Job]) -> list[tuple[Any, Exception | None]]:

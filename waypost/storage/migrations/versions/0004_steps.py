@@ -143,7 +143,12 @@ def _add_signals_and_schedules() -> None:
 
 
 def _change_other_tables() -> None:
-    op.create_table("rewinds", Column("mark", Text, primary_key=True), Column("noticed_at", Double, nullable=False))
+    op.create_table(
+        "rewinds",
+        Column("mark", Text, primary_key=True),
+        Column("noticed_at", Double, nullable=False),
+        sqlite_with_rowid=False,
+    )
     op.execute("INSERT INTO rewinds VALUES ('', 0)")
 
     op.create_table(
