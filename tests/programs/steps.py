@@ -111,6 +111,15 @@ def langchain_model(place):
 
 @construct("step", 0.5, when=lambda place: place.is_alone and not place.program.has_change)
 def model_told_the_time(place):
+    return _told_the_time(place, place.either("call_model(writer, {})", "await acall_model(writer, {})"))
+
+
+@construct("step", 0.5, when=lambda place: place.is_alone and not place.program.has_change)
+def langchain_model_told_the_time(place):
+    return _told_the_time(place, place.either("writer.invoke({}).text", "(await writer.ainvoke({})).text"))
+
+
+def _told_the_time(place, asking):
     word = place.name("reply")
     prompt = f'f"{{at}}:{word} at {{time.time()}}"'
     place.program.has_change = None  # New code beside it would leave in doubt which recorded call it means.
@@ -119,7 +128,7 @@ def model_told_the_time(place):
         expected.tells_time = True
         return giving(word)(expected, at, last)
 
-    return Part(f"{place.either('call_model', 'await acall_model')}(writer, {prompt})", expect)
+    return Part(asking.format(prompt), expect)
 
 
 @construct("step", 1.5, when=lambda place: place.may_wait)

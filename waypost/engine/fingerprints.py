@@ -3,12 +3,11 @@
 Prompts often hold the date or the time of day. Two inputs that differ only in such readings are the same step.
 """
 
-import calendar
 import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
@@ -16,7 +15,10 @@ from langchain_core.messages import BaseMessage
 from waypost.errors import InvalidInput
 from waypost.plain import digest, dumps, loads, plain, shown
 
-_MONTH = "|".join(name[:3] for name in calendar.month_abbr if name)
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_CHINESE_WEEKDAYS = ("一", "二", "三", "四", "五", "六", "日天")
+_MONTH = "|".join(_MONTHS)
 _READING = re.compile(
     r"(?P<time>(?<!\d)\d{1,2}[:时点]\d\d(?:[:分]\d\d(?:\.\d+)?)?(?: ?[AP]M\b)?)"
     r"|(?P<epoch>(?<![\d.])[12]\d{9}(?:\d{3}){0,3}(?:\.\d+)?(?!\d))"
@@ -64,27 +66,40 @@ def of_parts(parts: Sequence[Fingerprint]) -> Fingerprint:
     return Fingerprint(digest([part.digest for part in parts], size=8), masked, readings)
 
 
+class _Known(NamedTuple):
+    """Holding the message keeps its `id()` from being given to another."""
+
+    message: BaseMessage
+    content: Any
+    has_clock: bool
+    fingerprint: Fingerprint
+
+
 class Prompts:
-    """Fingerprints of prompts. A conversation's messages are read once, however many prompts hold them."""
+    """Fingerprints of prompts. A conversation's messages are read once, however many prompts hold them.
+
+    Code puts the time before a conversation or after it. Between the first reply and the last, and in a tool's result,
+    times come from the graph's state and stay as they were. They are not read, since each step stores its readings.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[BaseMessage, Any, Fingerprint]] = {}
+        self._known: dict[int, _Known] = {}
 
     def of(self, messages: Sequence[BaseMessage], *more: Any) -> Fingerprint:
-        if len(known := self._known) > 2 * len(messages):
-            known = self._known = {id(each): known[id(each)] for each in messages if id(each) in known}
-        parts = [
-            seen[2] if (seen := known.get(id(each))) and seen[1] is each.content else self._read(each)
-            for each in messages
-        ]
+        if len(self._known) > 2 * len(messages):
+            self._known = {id(each): self._known[id(each)] for each in messages if id(each) in self._known}
+        replies = [place for place, each in enumerate(messages) if each.type == "ai"]
+        history = range(replies[0], replies[-1] + 1) if replies else ()
+        parts = [self._read(each, place not in history and each.type != "tool") for place, each in enumerate(messages)]
         return of_parts([*parts, Fingerprint(digest(more))])
 
-    def _read(self, message: BaseMessage) -> Fingerprint:
-        text = dumps(_gist(message))
-        # One with an id comes from the graph's state, where the times in it stay as they were.
-        found = Fingerprint(digest(text, size=8)) if message.id else of_text(text)
-        self._known[id(message)] = (message, message.content, found)
-        return found
+    def _read(self, message: BaseMessage, has_clock: bool) -> Fingerprint:
+        known = self._known.get(id(message))
+        if not (known and known.content is message.content and known.has_clock == has_clock):
+            text = dumps(_gist(message))
+            found = of_text(text) if has_clock else Fingerprint(digest(text, size=8))
+            known = self._known[id(message)] = _Known(message, message.content, has_clock, found)
+        return known.fingerprint
 
 
 def likeness(now: Fingerprint, stored_clock: str) -> tuple[int, bool] | None:
@@ -97,28 +112,40 @@ def likeness(now: Fingerprint, stored_clock: str) -> tuple[int, bool] | None:
         return None
     changed = [pair for pair in zip(readings, now.readings, strict=True) if pair[0] != pair[1]]
     at = time.time()
-    if any(all(_shows(old, then, zone) and _shows(new, at, zone) for old, new in changed) for zone in _ZONES):
+    if any(all(_is_clock(old, then, new, at, zone) for old, new in changed) for zone in _ZONES):
         return len(readings) - len(changed), is_overlapping
     return None
 
 
-def _shows(reading: str, at: float, zone: int) -> bool:
-    """Whether a clock in this zone could have shown the reading at about this time."""
+def _is_clock(old: str, then: float, new: str, at: float, zone: int) -> bool:
+    """Whether one clock in this zone could have shown `old` at about the time `then`, and `new` at about `at`."""
+    return any(_shows(old, then, zone, hours) and _shows(new, at, zone, hours) for hours in (12, 24))
+
+
+def _shows(reading: str, at: float, zone: int, hours: int) -> bool:
+    """`hours` is 12 or 24, by the clock's dial."""
     found = _READING.fullmatch(reading)
     numbers = [int(each) for each in re.findall(r"\d+", reading)]
-    times = [time.gmtime(at + zone - late) for late in (0, _SLACK_SECONDS)]
+    days = [time.gmtime(at + zone - late) for late in (0, _SLACK_SECONDS)]
     match found and found.lastgroup:
         case "epoch":
             return abs(int(reading[:10]) - at) < 3600
         case "date":
-            return any(each.tm_mday in numbers for each in times)
+            return any(_is_date_of(day, reading, numbers) for day in days)
         case "time":
-            behind = (at + zone - numbers[0] * 3600 - numbers[1] * 60) % (12 * 3600)
-            return behind < _SLACK_SECONDS
-    return any(
-        reading[:3] == calendar.day_abbr[each.tm_wday] or reading[-1] in "一二三四五六日"[each.tm_wday] + "天"
-        for each in times
-    )
+            hour, minute = numbers[:2]
+            if reading.endswith("M"):
+                hour, hours = hour % 12 + 12 * reading.endswith("PM"), 24
+            behind = (at + zone - hour * 3600 - minute * 60) % (hours * 3600)
+            return behind < _SLACK_SECONDS and (hours == 24 or 1 <= hour <= 12)
+    return any(reading[:3] == _WEEKDAYS[day.tm_wday] or reading[-1] in _CHINESE_WEEKDAYS[day.tm_wday] for day in days)
+
+
+def _is_date_of(day: time.struct_time, reading: str, numbers: list[int]) -> bool:
+    """The day and the month may be in either order, and beside a month's name the year may be missing."""
+    if len(numbers) == 3:
+        return sorted(numbers) == sorted(day[:3])
+    return _MONTHS[day.tm_mon - 1] in reading and numbers in ([day.tm_mday], [day.tm_mday, day.tm_year])
 
 
 def _gist(value: Any) -> Any:
