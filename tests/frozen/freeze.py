@@ -8,6 +8,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from tests.frozen import lasting
 from tests.promises.world import World, die, finish, spawn
 from waypost import Runner
 from waypost.storage import crashpoints
@@ -30,6 +31,8 @@ def main():
             for city in ("Oslo", "Rome"):
                 runner.memory.add("ann", f"Lives in {city}", key="home")
             runner.memory.add("ann", "我对花生过敏", pinned=True)
+        with Runner(*lasting.workflows(world), db=db) as runner:
+            lasting.begin(runner)
         for name, point in (("unknown", "after:mail"), ("verified", "after:charge")):
             finish(spawn(crash, db, folder, name, point))
         Runner(db=db).close()

@@ -1,4 +1,6 @@
-"""Breakpoints, typed questions and reviews, when the person says no or says something that does not fit."""
+"""Breakpoints, typed questions, reviews and limits: what follows each thing that a person may say."""
+
+import asyncio
 
 import pytest
 from langgraph.graph import START, StateGraph
@@ -6,7 +8,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel, field_validator
 
 from tests.promises.graphs import State, chain
-from waypost import Agent, Workflow
+from waypost import Agent, Limits, Workflow
 from waypost.testing import ScriptedModel, call
 
 
@@ -61,3 +63,19 @@ def test_a_persons_guidance_reaches_an_agent_that_is_stuck(runner, world):
     run = runner.run(Agent("a", model=model, tools=[world.look]), "Go.")
     assert (run.pending[0].kind, run.pending[0].about) == ("stuck", "loop")
     assert runner.answer(run.pending[0].id, "Try order 2.").output == "done"
+
+
+def test_a_node_that_hangs_past_the_time_limit_goes_on_with_consent_and_repeats_nothing(runner, world, monkeypatch):
+    monkeypatch.setattr("waypost.graphs.workflow.OVERTIME_SECONDS", 0)
+    hangs = [True]
+
+    async def send(state):
+        await world.mail.ainvoke({"to": "ann"})
+        if hangs and hangs.pop():
+            await asyncio.Event().wait()
+
+    run = runner.run(chain(send, limits=Limits(seconds=0.3)), {"task": "t"})
+    assert (run.pending[0].kind, run.pending[0].about) == ("stuck", "limit")
+    while run.pending:
+        run = runner.approve(run.pending[0].id)
+    assert run.status == "completed" and world.effects == ["mail ann"]
