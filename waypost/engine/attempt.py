@@ -113,11 +113,14 @@ class Attempt:
         return found
 
     def idempotency_key(self, key: str, arguments: str | None) -> str:
-        """After a restored backup a model may make another call at the same key, so the arguments count too."""
+        """The key that a tool passes to its service, so that the service can tell a repeat.
+
+        The arguments count too, since after a restore from a backup a model may make another call as the same step.
+        """
         return digest(self.run_id, key) if self.is_from_first_release else digest(self.run_id, key, arguments)
 
     def run_again(self) -> None:
-        """Code that has run in this attempt is about to run again."""
+        """Note that code is about to run again in this attempt, and so must look for its steps on the record."""
         self.has_past = True
         self.passes += 1
 
@@ -134,7 +137,7 @@ class Attempt:
         return await self.services.store.db.read(work)
 
     async def commit(self, work: Callable[[RunTx], T], point: str) -> T:
-        """Commit. If `work` finds that the code has changed, no node can catch that and go on."""
+        """Commit `work`. If it finds that the code has changed, the run stops, and no node can catch that."""
         try:
             return await self.journal.commit(work, point)
         except Incompatible as error:
@@ -146,12 +149,12 @@ class Attempt:
         self.journal.stage(lambda run: run.put_value("output", data))
 
     def on_loop(self, work: Callable[[], object]) -> None:
-        """From any thread. A sync node can outlive its run, and the run's loop."""
+        """Call something on the run's loop, from any thread. A sync node can outlive that loop."""
         with suppress(RuntimeError):
             self.loop.call_soon_threadsafe(work)
 
     def flush_soon(self) -> None:
-        """Let others see what is staged, though a slow node keeps the next commit far off."""
+        """Commit what is staged before long, so that others see it while a slow node works."""
         if not self._flush_is_due:
             self._flush_is_due = True
             self.on_loop(lambda: self.loop.call_later(FLUSH_SECONDS, self._flush, self.journal.commits))
@@ -159,7 +162,8 @@ class Attempt:
     def _flush(self, commits: int) -> None:
         self._flush_is_due = False
         if self.journal.is_dirty and self in under_way:
-            if self.journal.commits > commits:  # The run is committing by itself, and what is staged now is newer.
+            # The run committed meanwhile, so what is staged now is newer and can wait.
+            if self.journal.commits > commits:
                 self.flush_soon()
             else:
                 self.services.spawn(self.journal.flush())

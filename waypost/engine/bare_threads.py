@@ -26,7 +26,7 @@ started_by: ContextVar[Starter | None] = ContextVar("waypost_started_by", defaul
 
 
 def refuse_call(name: str, *, is_foreign: bool = False) -> None:
-    """Fail the run whose node started this thread. Once that node has ended, an ungated LangChain tool is let be."""
+    """Fail the run whose node started this thread. After that node's end, an ungated LangChain tool may run."""
     if (starter := started_by.get()) is None or (name in starter.reads and name not in starter.gated):
         return
     refusal = Forbidden(

@@ -39,7 +39,7 @@ class Branches:
         return any(map(self.is_busy, workers)) if workers else not self._idle[branch]
 
     def should_park(self) -> bool:
-        """Once true it stays so: the supervisor of a parked worker is not busy, only on its way out."""
+        """Whether every worker is idle. Once true it stays true, though a supervisor works a little to park itself."""
         self._parking = self._parking or not any(map(self.is_busy, self._workers.get("", ())))
         return self._parking
 

@@ -81,7 +81,7 @@ class Caller:
                 self._give_up(done)
 
     def _give_up(self, done: "Future[Any]") -> NoReturn:
-        """The work is dropped, unless it is a write that has begun. That goes on when the loop does."""
+        """Stop waiting, and drop the work. A write that has begun is not dropped, and goes on when the loop does."""
         self._has_left, stalled = True, Failed(InvalidInput(_STALLED))
         done.cancel()
         if (scope := current.get()) and scope.task:
@@ -104,7 +104,7 @@ def blocking(attempt: Attempt, instead: str, begin: Callable[[], Awaitable[T]]) 
 
 
 def handed_over(job: Callable[..., T]) -> Callable[..., T]:
-    """A job for another thread, from code that may block until it is done."""
+    """Wrap a job that code hands to another thread, and may then block on."""
     task = asyncio.current_task() if asyncio._get_running_loop() else _origin.task
 
     def work(*args: Any, **kwargs: Any) -> T:

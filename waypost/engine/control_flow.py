@@ -42,14 +42,14 @@ class Unrepeatable(Incompatible):
 
 
 def as_halt(error: BaseException | None) -> Exception | None:
-    """The error, if it is about the run and not the code that met it. Code may not go on from one, or record it."""
+    """The error, if it is a wait, a stop or a fault of the whole run. Code may neither catch nor record one."""
     if isinstance(error, GraphInterrupt):
         return Parked(ids) if error.args and (ids := waits_in(error.args[0])) else None
     return error if isinstance(error, Stopped | Failed | LeaseLost | StorageError) else None
 
 
 def joined(earlier: Exception | None, later: Exception) -> Exception:
-    """One halt for two. A failure comes before a stop, and a stop before a wait."""
+    """Combine two halts into one. A failure wins over a stop, and a stop over a wait."""
     if earlier is None:
         return later
     if isinstance(earlier, Parked) and isinstance(later, Parked):

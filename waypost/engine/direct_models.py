@@ -1,4 +1,4 @@
-"""The LangChain chat models that a user's own code calls, past the gateway: recorded, limited and streamed."""
+"""Records, limits and streams the LangChain chat models that a user's own code calls without the gateway."""
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -117,7 +117,7 @@ class DirectCall:
         return None
 
     def say(self, chunk: BaseMessage) -> None:
-        """From any thread."""
+        """Pass a streamed chunk on to the run's followers. Any thread may call this."""
         if self.is_followed and self.step and (text := chunk.text):
             id = chunk.id or f"{self.scope.attempt.run_id}:{self.step.key}"
             self.scope.attempt.on_loop(partial(self.scope.publish, self._token(id=id, text=storable(str(text)))))
@@ -161,7 +161,7 @@ class DirectCall:
         refs = scope.attempt.journal.message_refs
         answer = Reply(message=reply, parsed=None, model=self._name, params=self._params, usage=usage)
         model_steps.record(scope, self.step.id, self._prompt, answer, reply, refs.refs(replies[1:]) or None, seconds)
-        refs.forget(reply)  # The caller may change it.
+        refs.forget(reply)  # The caller may change the message in place.
         return True
 
     def _pricer(self) -> Pricer | None:

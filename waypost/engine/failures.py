@@ -41,7 +41,7 @@ def blame_of(error: BaseException | str | None) -> Blame:
 
 
 def blame(error: BaseException, more: Blame) -> None:
-    with suppress(AttributeError):  # A frozen dataclass, which cannot be tried again then.
+    with suppress(AttributeError):  # An error that takes no attributes cannot have its steps tried again.
         object.__setattr__(error, _BLAME, blame_of(error) | more)
 
 
@@ -124,7 +124,7 @@ def _instance(module: str, name: str, data: dict[str, Any]) -> Exception | None:
 
 
 def _loaded_class(module: str, name: str) -> type[Exception] | None:
-    """Among the loaded classes, so that one which a function defines is found too. The newest of a name wins."""
+    """Find a class among all that are loaded, even one defined in a function. Of several, the newest wins."""
     named = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(named, type) and issubclass(named, Exception):
         return named

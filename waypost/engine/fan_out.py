@@ -50,7 +50,7 @@ async def _runs(scope: Scope, step: Step, definition: Any, inputs: list[Any], co
 
 
 async def _create(scope: Scope, step: Step, definition: Any, inputs: list[Any], concurrency: int) -> None:
-    """No item is made unless every input fits, and none begins before all are made."""
+    """Create the items' runs. None is made unless every input is valid, and none begins before all are made."""
     attempt = scope.attempt
     made = len(await attempt.read(lambda tx: items.of(tx, attempt.run_id, step.key))) if step.recorded else 0
     prepare = partial(attempt.services.items.prepare_items, definition, attempt.row, step.key, scope.needs_price)
@@ -69,7 +69,7 @@ async def _create(scope: Scope, step: Step, definition: Any, inputs: list[Any], 
 
 
 def _look(run: RunTx, scope: Scope, step: Step) -> Entry | str:
-    """The settled step; else the wait for its items, or "" if the run must first be given more money."""
+    """The map's step if it has ended, or else the id of the wait for its items; "" at the run's cost limit."""
     if not items.has_any(run.tx, run.id, UNFINISHED, step.key):
         ended = [[row["id"], row["status"], row["error"]] for row in items.of(run.tx, run.id, step.key)]
         entry = steps.get(run, step.key)

@@ -40,7 +40,11 @@ class Fingerprint:
     readings: Sequence[str] = ()
 
     def stored_clock(self, *, is_overlapping: bool) -> str | None:
-        """`is_overlapping` says that another step with the same `masked` was under way, so order tells nothing."""
+        """The readings, as they are stored with the step.
+
+        `is_overlapping` says that another step with the same `masked` was under way. Their order then does not tell
+        them apart.
+        """
         if not 0 < len(self.readings) <= MAX_READINGS:
             return None
         return dumps([self.masked, self.readings, is_overlapping, time.time()])

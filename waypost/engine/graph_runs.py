@@ -167,7 +167,7 @@ class NodeRun:
         self._blame: Blame | None = None
 
     def enter(self) -> None:
-        """Before its first try."""
+        """Called before the node's first try."""
         self.graph.running[self.node.id] = self
         for step in (self.graph.step, self.step):
             if step and step.task:
@@ -175,7 +175,7 @@ class NodeRun:
         self.graph.subtasks.pop(self.node.id, None)
 
     def leave(self, error: BaseException | None) -> None:
-        """After its last."""
+        """Called after the node's last try."""
         self.graph.running.pop(self.node.id, None)
         if self.caller and self.step:
             end_step(self.caller, self.step, error)
@@ -184,7 +184,7 @@ class NodeRun:
                 step.task.leave(step)
 
     async def linger(self, error: Exception) -> None:
-        """Hold a node's error or pause back, while it would cut short what runs beside it."""
+        """Delay a node's error or pause while LangGraph would cancel work beside it that must finish."""
         self.graph.running.pop(self.node.id, None)
         if self.step and self.step.task:
             await self.step.task.let_others_stop(self.step, error)
@@ -203,7 +203,7 @@ class NodeRun:
         if wait_ids := graph.resting.waiting.get(node.id):
             raise Parked(wait_ids)
         if any(step.task and step.task.has_ended and step.task.halt for step in scope.steps):
-            raise Stopped  # The node that began this has gone without it.
+            raise Stopped  # The node that invoked this graph has stopped already.
         if graph.is_checkpointed:
             attempt.check()
         if not self.step:
@@ -229,7 +229,7 @@ class NodeRun:
             self._blame = failures.blame_of(error)
 
     def _as_question(self, error: BaseException | None) -> BaseException | None:
-        """A pause that the node raised by itself takes no answer, so it is asked each time that it comes."""
+        """Make a question of a `GraphInterrupt` that the node raised itself. It is asked anew each time."""
         if not (isinstance(error, GraphInterrupt) and error.args and error.args[0]) or as_halt(error):
             return error
         try:
@@ -285,7 +285,7 @@ def begin_step(scope: Scope, step: Step, **columns: Any) -> None:
 
 
 def end_step(scope: Scope, step: Step, error: BaseException | None) -> None:
-    """What it gave the code is in its checkpoints. Only a failure is recorded here."""
+    """End a step that ran a graph. Only a failure is recorded here, since its result is in its checkpoints."""
     assert step.task is not None
     error = None if isinstance(error, ParentCommand) else error
     step.task.note(step, error)

@@ -14,7 +14,7 @@ from waypost.storage.journal import Journal
 
 
 class Meter:
-    """The limits of the whole run, workers included. `key` starts the keys of its requests."""
+    """Measures the whole run, workers included, against its limits. `key` begins the keys of its requests."""
 
     key = "limit"
     name = "The run"
@@ -30,7 +30,7 @@ class Meter:
         self.turns_under_way = 0
         self._journal = journal
         self._money = services.settings.gateway
-        self._charging = threading.Lock()  # A sync node's model is counted from its thread.
+        self._charging = threading.Lock()  # A sync node's model calls are counted from that node's thread.
 
     @property
     def total(self) -> Usage:

@@ -54,7 +54,7 @@ class Unreached:
     def _similar(self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool) -> Entry | None:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
-            return None if is_concurrent else entry  # A deploy changed its nodes, which are its name.
+            return None if is_concurrent else entry  # A graph is named by its nodes, which a deploy may change.
         timed = [each for each in others if each.clock and each.name == name and input.masked]
         scored = [(likeness(input, each.clock or ""), each) for each in timed]
         if (best := max((score[0] for score, _ in scored if score), default=None)) is not None:

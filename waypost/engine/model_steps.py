@@ -58,7 +58,7 @@ def conversation_of(scope: Scope) -> Conversation:
 
 
 def may_be_recorded(scope: Scope) -> bool:
-    """Whether an agent's next model call could be on the record. After one that is not, none is."""
+    """Whether an agent's next model call could be on the record. Once one is missing, all later ones are."""
     attempt = scope.attempt
     return attempt.has_past and (attempt.is_copy or conversation_of(scope).left_record_in != attempt.passes)
 
@@ -116,7 +116,7 @@ async def admit(scope: Scope, step: Step) -> None:
     if not turn.is_counted:
         turn.is_counted = True
         scope.charge(Usage(turns=1))
-    if step.is_concurrent:  # So that after a kill, no call made beside it is taken for it.
+    if step.is_concurrent:  # Recorded now, so that after a kill it is not confused with a parallel call.
         scope.attempt.journal.stage(lambda run: steps.begin(run, step.id))
 
 
@@ -189,7 +189,7 @@ def record_failure(scope: Scope, step: Identity, error: BaseException) -> None:
 
 
 class _CheckedModels(list[tuple[Models, bool]]):
-    """Those whose keys, and if need be whose prices, were found."""
+    """The models that this attempt has found to have keys, and prices where a cost limit needs them."""
 
 
 @dataclass(frozen=True)

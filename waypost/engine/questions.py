@@ -96,7 +96,7 @@ def _asks(scope: Scope, step: Step, value: Any, schema: Any) -> list[Ask]:
 
 
 def with_approvers(scope: Scope, asked: Ask) -> Ask:
-    """A graph's question or breakpoint, for those whom its workflow names."""
+    """Address a graph's question or breakpoint to the approvers that its workflow names."""
     rule = scope.rules.approvers
     about = asked.args if asked.kind == "question" or asked.tool is None else {"name": asked.tool, "args": asked.args}
     try:
@@ -104,7 +104,7 @@ def with_approvers(scope: Scope, asked: Ask) -> Ask:
         if approval and not isinstance(approval, Approval | bool):
             raise InvalidInput(f"The workflow's approvers= returned {approval!r}. Return Approval(by=...) or None.")
     except Exception as error:
-        raise Failed(error) from error  # Nobody is known to have a seat.
+        raise Failed(error) from error  # Without the rule's answer, nobody may be asked.
     if not isinstance(approval, Approval):
         # A call that needs no seats as it is may need them once it is edited, so the rule must be asked then.
         is_editable = callable(rule) and asked.kind == "approval" and asked.tool and isinstance(asked.args, dict)
@@ -113,7 +113,7 @@ def with_approvers(scope: Scope, asked: Ask) -> Ask:
 
 
 def _is_batch(value: Any) -> bool:
-    """The pause of `create_agent`'s human-in-the-loop middleware."""
+    """Whether this is the pause of `create_agent`'s human-in-the-loop middleware, which lists several calls."""
     actions = value.get("action_requests") if isinstance(value, dict) else None
     return bool(actions) and isinstance(actions, list) and all(isinstance(a, dict) and "name" in a for a in actions)
 

@@ -17,7 +17,7 @@ SUBSCRIBE_SECONDS = 1.0
 
 
 class RedisLive(Live):
-    """Followers also poll SQL, so what is lost here is only tokens, and a moment."""
+    """If a message is lost, followers miss only tokens: they also poll SQL for events."""
 
     def __init__(self, link: RedisLink) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class RedisLive(Live):
         return self._link.key("tokens" if is_token else "news", str(plain(run_id)))
 
     async def _send(self) -> None:
-        """One sender, so that tokens keep their order."""
+        """Publish what is waiting. There is one sender, so that tokens keep their order."""
         while self._outbox:
             batch, self._outbox = self._outbox, []
             pipeline = self._link.client.pipeline(transaction=False)

@@ -52,14 +52,19 @@ class Block:
 
 
 class Scope(NamedTuple):
-    """`place` starts every key made here, and is the same each time the run comes by.
+    """Where in a run some code is working.
 
-    `worker` is the path of names that people see, and `branch` the key of the enclosing worker's task.
-    `steps` are those that this code runs inside, outermost first. `task` is set in a user's own node or tool.
-    `within` is set inside a user's graph: the id of the checkpoint that it is at, if Waypost keeps those.
-    `is_node` says that this code is a node of such a graph, and `is_subgraph` that the graph is inside another.
-    `hints` are words for the model's next turn, by id, such as why its task is being tried again.
-    A quiet scope streams no tokens: its answer is screened first.
+    Attributes:
+        place: The prefix of every key made here. It is the same each time that the run comes here.
+        worker: The path of the team's worker, as people see it.
+        branch: The key of the enclosing worker's task.
+        steps: The steps that this code runs inside, outermost first.
+        task: Set in a user's own node or tool.
+        within: Inside a user's graph whose checkpoints Waypost keeps, the id of the one that it is at.
+        is_node: Whether this code is a node of a user's graph.
+        is_subgraph: Whether that graph is inside another.
+        hints: Words for the model's next turn, by id, such as why its task is being tried again.
+        is_quiet: Whether tokens are held back, because the answer must be screened first.
     """
 
     attempt: Attempt
@@ -94,7 +99,7 @@ class Scope(NamedTuple):
 
     @property
     def namespace(self) -> str:
-        """Starts the checkpoint namespaces of the graph that runs here."""
+        """The prefix of the checkpoint namespaces of the graph that runs here."""
         return self.place and f"{self.attempt.run_id}/{self.place}#"
 
     def emit(self, payload: payloads.Payload) -> None:
@@ -113,7 +118,10 @@ class Scope(NamedTuple):
         return Identity(key, kind, name, self.worker, self.steps[-1].key if self.steps else None, digest=digest)
 
     def reach(self, kind: Kind, name: str, input: Fingerprint, *, or_next: bool = False) -> Step:
-        """A step of a user's own code, found again by its content; with `or_next`, else as the next of its name."""
+        """Find a step of a user's own code on the record by its content, or make a new one.
+
+        With `or_next`, a step whose content is not found is taken for the next recorded one of the same name.
+        """
         assert self.task is not None
         parent = self.steps[-1].key if self.steps else None
         blocks = [block for block in open_blocks.get() if block.task is self.task and kind != "saga"]
@@ -182,7 +190,7 @@ class Scope(NamedTuple):
 
     @property
     def is_in_write(self) -> bool:
-        """This is a write's own function, or a call that it makes. A pause lets those finish."""
+        """Whether this code is a write's own function, or a call that it makes. A pause lets those finish."""
         is_a_call = self.task is None and self.steps and self.steps[-1].id.kind == "tool"
         task = self.steps[-1].task if is_a_call else self.task
         return bool(task and task.is_write)
@@ -193,7 +201,7 @@ class Scope(NamedTuple):
         If they `are_new`, they may be only staged, and there is no need to look: parking commits, and looks once more.
         """
         attempt = self.attempt
-        # A tool's function has a time-out, so its call does the waiting.
+        # A tool's function must not wait under its time-out. It ends here, and its caller waits.
         if is_loop_blocked.get() or any(step.task and step.task.tool for step in self.steps):
             raise Parked(wait_ids)
         with idle(self.steps), self._off_the_clock():
@@ -206,7 +214,7 @@ class Scope(NamedTuple):
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
-        """Waiting is not work. The clocks start again when the wait is over, or the parked worker is entered again."""
+        """Stop the meters' clocks until the wait is over or, if the worker parks, until it runs again."""
         branches = self.attempt.branches
         with branches.idle(self.branch):
             for meter in self.worker_meters:
@@ -292,7 +300,7 @@ class Scope(NamedTuple):
                 meter.turns_under_way -= 1
 
     async def is_at_limit(self, key: str) -> bool:
-        """Whether a limit keeps the model call with this key from being made. None holds back a recorded one."""
+        """Whether a limit forbids the model call with this key. No limit forbids one that is on the record."""
         return any(meter.limit_met() for meter in self.meters) and await self.recorded(key) is None
 
     async def within_limits(self, *, turns: bool = True) -> None:
@@ -340,7 +348,7 @@ def current_scope(what: str) -> Scope:
 
 
 def node_scope(what: str) -> tuple[Scope, Task]:
-    """For a call from a user's own node."""
+    """The scope and the task of the user's node that is calling. Anywhere else, this raises `InvalidInput`."""
     scope = current_scope(what)
     if scope.task is None:
         raise InvalidInput(f"{what} can be called only from a node of a Workflow.")

@@ -44,7 +44,7 @@ class Items(Protocol):
 
 @dataclass
 class Services:
-    """`intercept`, if set, is called in place of every tool."""
+    """The runner's shared parts. An eval sets `intercept`, which is then called in place of every tool."""
 
     settings: Settings
     store: RunStore

@@ -57,7 +57,10 @@ class Names:
         self._by_first_call[calls[0]] = name
 
     def _given_to(self, call: FrameType) -> Iterator[str]:
-        """An argument counts as it was first seen, since it may be a list or a dict that all the strands fill."""
+        """The data that a function was given.
+
+        An argument counts as it was first seen, since it may be a list or a dict that all the strands fill.
+        """
         code, values = call.f_code, call.f_locals
         # What a function closes over is mostly shared, and may change, so it counts only if there is nothing else.
         for value in map(values.get, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] or code.co_freevars):
@@ -77,7 +80,11 @@ def acting_for_caller() -> Iterator[None]:
 
 
 def _as_text(value: object) -> str:
-    """A float may be a random delay, and a framework's object has ids of this attempt, so neither counts."""
+    """A value as part of a strand's name.
+
+    A float is left out, since it may be a random delay. So is a framework's object, which holds ids that change with
+    each attempt.
+    """
     with suppress(TypeError):
         if not isinstance(value, float):
             return digest(orjson.dumps(value, _fields, orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS).decode(), size=4)

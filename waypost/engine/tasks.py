@@ -154,14 +154,14 @@ class Task:
             return step
 
     def pass_over(self, keys: Sequence[str]) -> None:
-        """These recorded steps are accounted for."""
+        """Note that these recorded steps are accounted for, so that no new write waits for them."""
         with self._lock:
             for key in keys:
                 self._unreached.remove(key)
             self._lock.notify_all()
 
     def number(self, step: Step) -> int:
-        """What LangGraph calls a subgraph or a `@task` by. It would count them in the order that they come."""
+        """The number by which LangGraph knows a subgraph or a `@task`. Its own count would depend on their order."""
         if step.recorded:
             return int(step.recorded.detail or 0)
         with self._lock:
@@ -170,7 +170,7 @@ class Task:
             return number
 
     def check(self, *, may_ask: bool = False) -> None:
-        """Code that caught a wait or a stop may make no further step."""
+        """Raise if this code has ended, or has caught a wait or a stop. It may then make no further step."""
         if self.halt and not (may_ask and isinstance(self.halt, Parked) and not self.has_ended):
             raise self.halt.with_traceback(None)
         if self.has_ended:
@@ -179,7 +179,10 @@ class Task:
     def _choose(
         self, candidates: Callable[[], Iterable[Entry]], calls: list[FrameType]
     ) -> tuple[Entry | None, str | None]:
-        """Of equal steps, such as two readings of the clock, each strand gets its own. Returns its name too."""
+        """Choose among equal recorded steps, such as two readings of the clock: each strand gets its own.
+
+        Returns the step's entry and the strand's name.
+        """
         name = self._strand_names.of(calls)
         if own := next((each for each in candidates() if each.strand == name), None):
             return own, name
@@ -247,7 +250,7 @@ class Task:
             self._last_active = time.monotonic()
 
     def note(self, step: Step, error: BaseException | None) -> None:
-        """A step has ended, and this is what it gives the code."""
+        """Note that a step has ended, and the error, if any, that the code gets from it."""
         with self._lock:
             self._masks.pop(step, None)
             if halt := as_halt(error):
@@ -261,7 +264,7 @@ class Task:
         return bool(self._unreached.owed)
 
     def has_unused_answer(self, step: Step) -> bool:
-        """A person decided a question that this step's strand has not come to again, and that is its next."""
+        """Whether this step's strand had another question next on the record, which a person has decided."""
         own = (each for each in list(self._unreached.entries.values()) if each.strand == step.id.strand)
         entry = next((each for each in own if each.kind == "question"), None)
         row = entry and (self.requests.get(entry.key) or self.requests.get(question_keys(entry.key, 1)[0]))
@@ -326,7 +329,7 @@ class Task:
         await self._until(is_done)
 
     def _blame(self, error: BaseException) -> Blame:
-        """The failures that ended the code. One that it went on from is not among them, and stays as it is."""
+        """The failed steps that ended the code, and so may be tried again. One that it went on from may not."""
         direct = {id(each) for each in failures.causes(error, and_context=False)}
         handled = {id(each) for each in failures.causes(error, and_context=True)}
         found = Blame()
@@ -339,7 +342,10 @@ class Task:
         return found
 
     def _close_unreached(self, run: RunTx) -> None:
-        """Changed code ended without these steps. Its questions and waits are withdrawn; a call may not be."""
+        """The code has changed, and ended without some recorded steps.
+
+        Its questions and waits are withdrawn. A call cannot always be, and then stops the run.
+        """
         left = steps.inside(run.tx, run.id, [key for key, entry in self._unreached.entries.items() if entry.is_open])
         for call in steps.still_open(run.tx, run.id):
             is_asked = call.state == "held" and requests.standing(run, call.key, "approval")
@@ -355,7 +361,7 @@ class Task:
         return not is_busy and time.monotonic() - self._last_active >= seconds
 
     async def _until(self, is_met: Callable[[], bool]) -> None:
-        """By polling, since the code's threads and coroutines tell nobody when they have nothing left to do.
+        """Poll for a condition, since the code's threads and coroutines tell nobody when they have nothing left to do.
 
         While the run's loop is blocked they cannot go on, so then it returns at once.
         """
@@ -367,7 +373,7 @@ class Task:
 
 @contextmanager
 def idle(nested: Sequence[Step]) -> Iterator[None]:
-    """These steps, each inside the one before, do nothing meanwhile but wait."""
+    """Mark these nested steps as only waiting, for the length of the block."""
     for step in nested:
         step.waiting += 1
     try:

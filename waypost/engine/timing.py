@@ -52,7 +52,8 @@ def asleep(until: float | timedelta | datetime) -> Awaitable[None]:
     """`sleep` for async code."""
     scope, limit = _scope("sleep"), _limit("sleep", until)
     assert scope.task is not None
-    # Code often works a length out from the clock, or by lot. A round one, beside other sleeps, is meant as it is.
+    # A length is often computed from the clock or at random, and so differs when the code runs again. Such a sleep is
+    # matched by its order. Parallel sleeps of a whole number of seconds are matched by their length.
     is_exact = strand() != scope.task.own_strand and isinstance(limit, float) and limit.is_integer()
     step = scope.reach("wait", "sleep", Fingerprint(digest(str(limit), size=8)), or_next=not is_exact)
     return _wait(scope, step, "timer", limit, "")
@@ -105,7 +106,7 @@ def _wait(scope: Scope, step: Step, kind: WaitKind, limit: float | datetime | No
                 await (scope.inside(step).wait([armed.id]) if armed else attempt.sleep(RACE_SECONDS))
             await attempt.commit(partial(look, may_arm_again=may_arm_again), "wait")
             may_arm_again = True
-        attempt.journal.stage(partial(deliver, value=armed.value))  # Only now is it sure that the code gets it.
+        attempt.journal.stage(partial(deliver, value=armed.value))  # Only now is the code sure to get the value.
         return armed.value
 
     async def unless_cancelled() -> Any:
@@ -115,7 +116,7 @@ def _wait(scope: Scope, step: Step, kind: WaitKind, limit: float | datetime | No
             # It lost a race in the user's code, so it must not take a signal that nobody would read.
             if not (attempt.stop_as or (step.task and step.task.halt)):
                 attempt.journal.stage(partial(waits.withdraw, keys=[step.key]))
-            elif armed and step.task:  # The code was ended by another's pause, and this one may wake it as well.
+            elif armed and step.task:  # A parallel step's pause ended the code. This wait may wake the run too.
                 step.task.note(step, Parked([armed.id]))
             raise
 

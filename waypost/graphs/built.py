@@ -73,7 +73,7 @@ class Built:
         fields = getattr(schema, "model_fields", None) or getattr(schema, "__dataclass_fields__", None)
         names = fields or getattr(schema, "__annotations__", {})
         values = {name: value for name, value in configurable.items() if name in names} | dict(given)
-        if dataclasses.is_dataclass(schema):  # It takes no others.
+        if dataclasses.is_dataclass(schema):  # A dataclass refuses unknown fields.
             values = {name: value for name, value in values.items() if name in names}
         if values or not (dataclasses.is_dataclass(schema) or issubclass(schema, BaseModel)):
             return values

@@ -50,7 +50,10 @@ def announced(scope: Scope, messages: list[BaseMessage]) -> list[BaseMessage]:
 
 
 def _as_new(said: list[BaseMessage], earlier: Sequence[BaseMessage], scope: Scope) -> list[BaseMessage]:
-    """A client may send the history again. Otherwise input cannot replace a message, or pass for Waypost's own."""
+    """The input without the messages that the thread has already, since a client may send the history again.
+
+    Any other message gets a new id if its own would replace an earlier message, or pass for one of Waypost's notes.
+    """
     if scope.place:
         return said  # A worker's own history, with its notes.
     known: dict[str | None, Any] = {message.id: message.content for message in earlier}
@@ -77,7 +80,8 @@ async def closings(scope: Scope, state: Mapping[str, Any], unapproved: Collectio
     closed: list[BaseMessage] = []
     for call in calls:
         is_unapproved = digest(call["name"], shown(call["args"])) in unapproved
-        text, ok = history.NOT_RUN if is_unapproved else MAY_HAVE_RUN, False  # Without a key, no more is known.
+        # Unless the record knows the call, which is looked up next.
+        text, ok = history.NOT_RUN if is_unapproved else MAY_HAVE_RUN, False
         if progress and (key := keys.get(call["id"])):
             db, run_id = scope.attempt.services.store.db, progress["run"]
             text, ok = _as_recorded(await db.read(lambda tx, key=key, id=run_id: steps.entries(tx, id, [key])))  # type: ignore[misc]

@@ -43,7 +43,7 @@ MAX_NAME = 100
 
 
 class _Opened(set[str]):
-    """The places whose graphs this attempt has begun."""
+    """The places at which this attempt has begun a graph."""
 
 
 class Definition(ABC):
@@ -94,7 +94,7 @@ class Definition(ABC):
 
     @abstractmethod
     def briefed(self, task: str, history: list[BaseMessage]) -> Any:
-        """The input that gives it a task, as a worker."""
+        """The input with which a supervisor gives it a task."""
 
     @abstractmethod
     async def advance(self, scope: Scope, input: Any) -> Finished:
@@ -117,7 +117,7 @@ class Definition(ABC):
 
     @property
     def has_own_nodes(self) -> bool:
-        """Whether the user's code runs outside tools, where nothing keeps it from having an effect twice."""
+        """Whether it has nodes of the user's. Nothing keeps such code from having an effect twice."""
         return not all(name == START or isinstance(node.bound, OwnNode) for name, node in self.compiled.nodes.items())
 
     def typed(self, report: Any) -> Any:
@@ -174,7 +174,7 @@ class Definition(ABC):
 
     @cached_property
     def _referred_to(self) -> list[Any]:
-        """One that has its owner's name is a copy or another version of that, and no part of it."""
+        """What this one's code refers to, without other definitions of its name, which are copies or other versions."""
         found: list[Any] = [self]
         for owner in (each for each in found if isinstance(each, Definition)):
             inner = references.within(owner, (Definition, Tool), stop_at=Definition)
@@ -226,7 +226,7 @@ class Definition(ABC):
         return blocking(attempt, f"{self.name}.amap(...)", lambda: self.amap(inputs, concurrency=concurrency))
 
     def note_use(self, scope: Scope) -> None:
-        """Learning comes after the run, and cannot tell from the graph what its nodes invoked."""
+        """Record that a node invoked this. Learning comes after the run, and could not tell that from the graph."""
         attempt = scope.attempt
         if self.learns:
             attempt.services.nested[attempt.app, self.name] = self

@@ -19,7 +19,7 @@ from waypost.storage.fenced import FencedCheckpointer
 
 
 def start_of(scope: Scope) -> Start:
-    """A nested graph always begins with its input."""
+    """How the run was asked to start. A nested graph always starts with its input."""
     return Start.of(None if scope.place else scope.attempt.values.get(START_VALUE))
 
 
@@ -56,7 +56,7 @@ async def of_graph(scope: Scope, built: Built, saver: FencedCheckpointer, input:
         later = (await snapshots.read(built, db, thread, at, so_far=True)).values["messages"][len(state["messages"]) :]
         finished = {_call_answered_by(each): each for each in later}
         closed = [finished.get(_call_answered_by(each), each) for each in closed]
-        if finished:  # The file that its result speaks of must be there too.
+        if finished:  # Keep its other updates too, such as a file that it wrote to the state.
             saver.keep_finished({*built.graph.stream_channels_list} - {"messages"})
     # A client that runs a tool itself sends the result, and providers refuse two for one call.
     answered = {_call_answered_by(each) for each in said}
@@ -79,7 +79,7 @@ def _without_id(message: Any) -> Any:
 
 
 def _targets(built: Built, goto: Any) -> list[str | Send]:
-    """LangGraph would pass over a node that it does not know."""
+    """Check the nodes that a command goes to. LangGraph would skip an unknown one in silence."""
     targets: list[str | Send] = []
     for each in goto if isinstance(goto, list) else [goto] if goto else []:
         node = each.get("node") if isinstance(each, dict) else each

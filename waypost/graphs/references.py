@@ -26,7 +26,7 @@ def within(start: object, kinds: tuple[type, ...], *, stop_at: type) -> list[Any
 
 
 def _parts(value: Any) -> Iterable[object]:
-    """This asks only for types, since a proxy may run code when it is asked for an attribute."""
+    """The objects that this one refers to. It goes by types alone, since a proxy may run code for any attribute."""
     kind = type(value)
     if kind is FunctionType:
         names = set(_names(value.__code__)) if _is_users(value.__module__) else ()
@@ -49,7 +49,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _is_users(module: object) -> bool:
-    """An installed package is a library, unless it has made an agent, a team or a workflow."""
+    """Whether this is the user's code. An installed package is not, unless it has made an agent, team or workflow."""
     package = str(module).partition(".")[0]
     if package == "waypost" or package in sys.stdlib_module_names:
         return False

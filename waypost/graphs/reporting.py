@@ -58,7 +58,7 @@ class Reporter:
 
 
 def _task(data: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Its input and its result are left out, since they are the state before it and its update."""
+    """A task's event, without its input and result. Those are the state before it and its update."""
     named = {"id": data["id"], "name": data["name"]}
     if "triggers" in data:
         return "task", named | {"triggers": data["triggers"]}

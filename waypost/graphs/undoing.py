@@ -36,7 +36,7 @@ class Undoing(Definition):
         raise TypeError("An undo is no worker.")
 
     def check(self, services: Services, user: str | None, context: Mapping[str, Any], needs_price: bool) -> None:
-        """It calls no model."""
+        """There is nothing to check, since an undo calls no model."""
 
     def pin(self, user: str | None, version: str | None) -> tuple[str | None, None]:
         return version, None

@@ -88,7 +88,7 @@ class Workflow(Definition):
         if not (approvers is None or isinstance(approvers, Approval) or callable(approvers)):
             raise InvalidInput(f"The approvers of {name} must be an Approval, or a function that returns one.")
         self.pinned_version, self._approvers, self._types = version, approvers, list(types)
-        self._stand_ins = named_options.checked(name, tools)  # Through these, an undo is found after a restart.
+        self._stand_ins = named_options.checked(name, tools)  # After a restart, an undo is found through these.
         self.tool_options = {each: dict(options) for each, options in (tools or {}).items()}
         self._factory = graph if callable(graph) and not isinstance(graph, StateGraph | Pregel) else None
         self.codec = Codec(self._types)
@@ -150,7 +150,10 @@ class Workflow(Definition):
         return input if self._factory else self._built.accept(input)
 
     def without_unknown_keys(self, input: Any) -> Any:
-        """LangGraph passes over them, and chat UIs count on that. If none is known, `accept` says so."""
+        """The input without keys that the state lacks, which LangGraph ignores and chat UIs do send.
+
+        If no key is known, the input stays as it is, and `accept` refuses it.
+        """
         inputs = None if self._factory else self._built.inputs
         if not (inputs and isinstance(input, dict)):
             return input
@@ -304,7 +307,7 @@ class Workflow(Definition):
         return None if run.waits else _finished(state)
 
     async def _ask_what_stood(self, scope: Scope, built: Built) -> bool:
-        """Take up the requests that are the graph's own. Returns whether one let it pass a breakpoint."""
+        """Wait for open requests about the graph as a whole. Returns whether one let it pass a breakpoint."""
 
         def look(run: RunTx) -> tuple[Any, Any]:
             return requests.standing(run, steps_key, "stuck"), requests.standing(run, old_key, "approval")

@@ -1,4 +1,4 @@
-"""The tools that every agent may have. They change only its own progress, so they are no steps."""
+"""The tools that every agent may have. They change only its own progress, and so are not recorded as steps."""
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
@@ -172,7 +172,7 @@ async def _search_tools(step: Step, args: _Search, key: str) -> Outcome:
     toolbox = await step.toolbox()
     found = toolbox.index.best(args.query, FOUND_TOOLS)
     offered = step.progress["offered"] or []
-    if not set(found) <= set(offered):  # Even a new order would count as other tools to the provider.
+    if not set(found) <= set(offered):  # To the provider's cache, even a new order is a change of tools.
         step.progress["offered"] = [*(name for name in offered if name not in found), *found][-MAX_OFFERED:]
     return Outcome("done", {name: toolbox.by_wire_name[name].description[:200] for name in found})
 

@@ -125,7 +125,7 @@ async def delegate(team: Spec, assignment: Assignment) -> dict[str, Any]:
 
 
 def _sent_back(task: str, problem: str) -> str:
-    """The task comes again, since a worker's goal is its latest message."""
+    """The message that sends a task back. It repeats the task, since a worker's goal is its latest message."""
     return f"{task}\n\nYour last result for this task falls short: {problem}"
 
 

@@ -99,7 +99,10 @@ class _Turn:
         return None
 
     def _needs_plan(self, name: str, *, acts: bool) -> bool:
-        """Where plans are reviewed, a write or a worker's task always does. Release 0.1.0 let its runs do without."""
+        """Whether this call must wait for a plan.
+
+        Where plans are reviewed, a write or a worker's task always must. A run of release 0.1.0 need not.
+        """
         step = self.step
         if step.progress["needs_plan"]:
             return name not in (PLAN, builtins.ASK, ANSWER)

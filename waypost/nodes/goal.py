@@ -84,7 +84,7 @@ async def _screen(step: Step, seen: str | None) -> bool:
 
 
 def _refuse(step: Step, index: int, reply: str) -> None:
-    """Later turns must not read what was refused, nor what came with it unscreened."""
+    """Answer with the guard's reply. Later turns see neither the refused message nor those that came after it."""
     blank: BaseMessage = step.messages[index].model_copy(update={"content": "[A guard refused this message.]"})
     step.messages[index:] = [blank]
     message = AIMessage(reply, id=f"{step.attempt.run_id}:{step.key('refusal')}")
@@ -96,7 +96,7 @@ def _refuse(step: Step, index: int, reply: str) -> None:
 
 
 async def _choose(step: Step, toolbox: Toolbox, request: str, before: list[str]) -> Any:
-    """The tools that fit best. The previous goal's stay while there is room, so that the offer settles."""
+    """The tools that fit best. The previous goal's stay while there is room, so that the offer changes little."""
     rates = await step.attempt.services.store.db.read(steps.success_rates)
     success = {name: rates[tool.name] for name, tool in toolbox.by_wire_name.items() if tool.name in rates}
     chosen = toolbox.index.best(request, OFFERED_TOOLS, success)

@@ -72,7 +72,7 @@ async def _ask(step: Step) -> Thought:
     turn = progress["turn"] + 1
     key = f"{scope.place}{turn}"
     mishaps: dict[str, Any] = {"hints": scope.all_hints, "budgets": []}
-    if may_be_recorded(scope) and await scope.recorded(key):  # Its prompt must be the one that was answered.
+    if may_be_recorded(scope) and await scope.recorded(key):  # Rebuild the prompt that was answered.
         mishaps = await scope.kept(f"{turn}:mishaps") or {"hints": {}, "budgets": []}
     present = {message.id for message in step.messages} if mishaps["hints"] else ()
     if hints := [hint for name, text in mishaps["hints"].items() if (hint := note(name, text)).id not in present]:

@@ -47,11 +47,11 @@ class _Front:
 
 
 class _Fronts(dict[str, _Front]):
-    """That of the agent at each place."""
+    """The front of the prompt of the agent at each place."""
 
 
 def briefing(progress: Progress) -> str:
-    """What must stay when old turns go. Later changes to the plan and notes are in the window."""
+    """What the prompt must still say once old turns go. Later changes to the plan and notes are in the window."""
     parts = {
         "summary": progress["summary"],
         "plan": "\n".join(f"[{each['state']}] {each['title']}" for each in progress["plan"]),

@@ -55,7 +55,8 @@ async def reflect(agent: Spec, end: str, state: AgentState) -> Command[str]:
         _finish(step, answer)
         update = step.update() | {"output": answer["value"]}
         if agent.screens_answer and (step.scope.is_subgraph or end != END):
-            # Its messages go on to the user's nodes, or to a graph whose reducer may drop the marks on drafts.
+            # Drop the drafts. The messages go on to the user's nodes, or to a graph whose reducer may lose the marks
+            # that hide them.
             said = {message.id: message for message in (*step.messages, *step.added)}
             update["messages"] = [RemoveMessage(REMOVE_ALL_MESSAGES), *drafts.without_drafts(list(said.values()))]
         return Command(update=update, goto=end)

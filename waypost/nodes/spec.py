@@ -80,12 +80,12 @@ class Spec:
 
     @property
     def screens_answer(self) -> bool:
-        """If so, the user must see none of the model's words before a guard or a person has."""
+        """Whether a guard or a person checks the answer. If so, the user sees none of the model's words before that."""
         return "answer" in self.review or bool(guarding(self.guards, "answer"))
 
 
 class _Toolboxes(dict[tuple[Spec, int], Toolbox]):
-    """Each agent's, under the options by name that are in force."""
+    """Each agent's toolbox, with the options that its workflow or the settings give to tools by name."""
 
 
 class Step:

@@ -49,7 +49,7 @@ class _Tokens(BaseCallbackHandler):
 
 @contextmanager
 def _inside_model() -> Iterator[None]:
-    """A model that calls another is one call."""
+    """A model that calls another model is recorded as one call."""
     node, tool = current.set(None), in_tool.set(None)
     try:
         yield

@@ -44,12 +44,12 @@ def after_step(loop: Any, attempt: Attempt) -> None:
 
 
 def is_model_node(node: Any) -> bool:
-    """That of `create_agent`, which does nothing with a reply but return it."""
+    """Whether this is the model node of `create_agent`, which does nothing with a reply but return it."""
     return getattr(getattr(node, "afunc", None), "__module__", None) == "langchain.agents.factory"
 
 
 def _only_took_input(loop: Any) -> bool:
-    """With no conditional edge from the start, none of the user's code but a reducer has run."""
+    """Whether no code of the user's but a reducer has run yet, which is so if no edge from the start is conditional."""
     return loop.waypost.upcoming == [START] and len(loop.nodes[START].flat_writers) == 1
 
 

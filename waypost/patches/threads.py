@@ -22,7 +22,7 @@ _submit, _start = _Pool.submit, _Thread.start
 
 
 class _AwaitedJob(partial[Any]):
-    """One that async code awaits, so that its event loop keeps running."""
+    """A job that async code awaits, so that its event loop keeps running meanwhile."""
 
 
 def install(loop: Any) -> None:

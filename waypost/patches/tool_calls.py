@@ -74,7 +74,7 @@ def install(record: Record) -> None:
 
 
 def _is_sync(tool: Any) -> bool:
-    """A subclass may have an `invoke` or an `_arun` of its own."""
+    """Whether a tool has only a sync function. A subclass may have an `invoke` or an `_arun` of its own."""
     return type(tool) is StructuredTool and tool.coroutine is None
 
 

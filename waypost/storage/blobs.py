@@ -139,7 +139,7 @@ class MessageRefs:
         return known[0]
 
     def refs(self, messages: "Sequence[BaseMessage]") -> list[str]:
-        """A list is mostly one that was seen before with more at its end, so only that is looked at."""
+        """The messages' references. A list is mostly an earlier one with more at its end, so only that is encoded."""
         if not messages:
             return []
         messages = list(messages)
@@ -195,7 +195,7 @@ class MessageRefs:
         return message
 
     def forget(self, message: "BaseMessage") -> None:
-        """The message may have been changed in place."""
+        """Drop a message from the cache, since it may be changed in place."""
         self._known.pop(id(message), None)
         if id(message) in self._listed:
             self._lists.clear()

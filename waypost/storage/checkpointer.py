@@ -92,7 +92,10 @@ class Checkpointer(BaseCheckpointSaver[int]):
         return {"configurable": {"thread_id": thread, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
 
     def _within(self, ns: str, metadata: CheckpointMetadata) -> str | None:
-        """The checkpoint of the graph around this one, whose next makes this needless. None: it is the thread's."""
+        """The checkpoint that the enclosing graph is at, or None for the thread's own graph.
+
+        Once the enclosing graph has a newer checkpoint, this graph's are no longer needed.
+        """
         return None
 
     def _resting(self, tx: Tx, checkpoint: Row, config: RunnableConfig) -> Resting:
@@ -124,7 +127,8 @@ class Checkpointer(BaseCheckpointSaver[int]):
     ) -> Write:
         """Writes that `are_kept` share their tools' long results with the record and the checkpoints."""
         thread, ns = self._address(config)
-        refs = MessageRefs() if are_kept else None  # Not the run's, since a reducer may yet give a message its id.
+        # The run's own cache would go stale, since a reducer may yet give a message its id.
+        refs = MessageRefs() if are_kept else None
         task = {"thread": thread, "ns": ns, "id": config["configurable"]["checkpoint_id"], "task": task_id}
         rows = [
             task

@@ -186,7 +186,8 @@ class FencedCheckpointer(Checkpointer):
         assert self._last is not None
         config, checkpoint, metadata = self._last
         self.state = self.state | values
-        versions = dict.fromkeys(values, 1) | checkpoint["channel_versions"]  # LangGraph drops a value that has none.
+        # LangGraph drops a value that has no version.
+        versions = dict.fromkeys(values, 1) | checkpoint["channel_versions"]
         amended: Checkpoint = {**checkpoint, "channel_values": self.state, "channel_versions": versions}
         self._newest[self._prefix] = (config, amended, metadata)
         self._journal.before_commit(self._stage)
@@ -310,7 +311,7 @@ class FencedCheckpointer(Checkpointer):
                 self._journal.emit(payloads.Checkpoint(id=checkpoint["id"]))
 
     def _stage_drop(self, ns: str, checkpoint_id: str) -> None:
-        """One that is replaced before any commit need never be written."""
+        """Stage the removal of an older checkpoint. One that is replaced before any commit is never written."""
         if not (ns in self._bare_puts and self._journal.take_back(self._bare_puts[ns])):
             self._journal.stage(lambda run: self._drop(run.tx, ns, checkpoint_id))
 

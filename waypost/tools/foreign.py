@@ -154,7 +154,7 @@ class ForeignCall:
         return result
 
     def _refusal(self, error: Exception) -> ToolMessage:
-        """A model that made the call is told. Code that made it gets an error."""
+        """What a refused call gives: a message if a model made it, and an error if code did."""
         if self.call_id is None:
             raise error
         return ToolMessage(str(error), name=self.original.name, tool_call_id=self.call_id, status="error")
@@ -171,10 +171,10 @@ class ForeignCall:
 
             body.task.send = send
         ending = await self._run(scope, body, call, begun)
-        more: dict[str, Any] = {"sent": None} if "sent" in begun.entry.details else {}  # That was an earlier try's.
+        more: dict[str, Any] = {"sent": None} if "sent" in begun.entry.details else {}  # Clear an earlier try's.
         if stays_in_state(self.original, has_sent=bool(sent)):
             more["is_only_in_state"] = True
-        with suppress(InvalidInput):  # The state that holds it is refused as well.
+        with suppress(InvalidInput):  # If it cannot be stored, the state's own checkpoint reports that.
             if sent and ending.how != "halted":
                 more["sent"] = base64.b64encode(scope.rules.codec.encode(sent)).decode()
         return (
@@ -265,7 +265,7 @@ class ForeignCall:
 
 
 def _readdressed(result: Any, recorded_id: str | None, call_id: str | None) -> Any:
-    """A call is known by its arguments, so the result may have been recorded for another id."""
+    """The result with this call's id. A call is matched by its arguments, so it may be recorded under another id."""
     if recorded_id == call_id:
         return result
     if isinstance(result, ToolMessage) and result.tool_call_id == recorded_id:

@@ -1,4 +1,4 @@
-"""Whether a call may begin. Each function here is one transaction, so what it decides is stored as it does."""
+"""Decides whether a call may begin. Each function runs in one transaction, so a decision is stored as it is made."""
 
 from typing import Any
 
@@ -144,7 +144,11 @@ def _enter(
 
 
 def _lacks_approval(call: Call, entry: Entry) -> bool:
-    """A failed call that needs approval only now, or an edit that did not fit and so was never put to its approvers."""
+    """Whether a call must be approved before it is tried again.
+
+    That is so if its tool has gained a gate since it failed, or if it is an edit that did not fit and so was never
+    approved.
+    """
     return bool(entry.details.get("is_unfit") or (call.proposed.gate and not entry.details.get("is_gated")))
 
 
@@ -188,7 +192,7 @@ def _admit_held(run: RunTx, call: Call, entry: Entry, owner: str | None) -> Admi
 
 
 def _ask(call: Call, entry: Entry) -> Ask:
-    """As the call was when it was held: changing the tool's rule later opens nothing."""
+    """The request about a held call. It goes by the rule as it was then, so a later change of rule opens no gate."""
     tool, schema = call.tool, call.tool.parameters.schema
     reason, approval = entry.note or "", calls.approval_of(entry)
     if entry.details.get("is_for_its_user") and not entry.number:
