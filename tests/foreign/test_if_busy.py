@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.messages import HumanMessage
 
 from tests.foreign.graphs import paying
 from waypost import Agent, AlreadyDecided, AsyncRunner, Busy, InvalidInput, Workflow, tool
@@ -87,6 +88,16 @@ async def test_a_message_stays_on_the_thread_though_the_next_interrupts_it_at_on
         await is_thinking.wait()
         second = await runner.run(flow, "Two.", thread="t", if_busy="interrupt")
     assert second.messages[-1].text == "One. Two."
+
+
+def test_an_unread_message_that_comes_again_with_the_history_is_read_once(runner, chat):
+    flow = chat(id)
+    history = [HumanMessage(text, id=text) for text in ("Two.", "Three.", "Four.")]
+    runner.run(flow, "Pay.", thread="t")
+    runner.start(flow, history[:1], thread="t", if_busy="queue")
+    runner.start(flow, history[:2], thread="t", if_busy="queue")
+    last = runner.run(flow, history[1:], thread="t", if_busy="interrupt")
+    assert last.messages[-1].text == "Pay. Two. Three. Four."
 
 
 def test_an_interruption_does_not_say_that_a_write_under_way_was_not_made(runner, chat):

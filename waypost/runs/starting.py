@@ -312,15 +312,25 @@ def _after_unread(new: NewRun, interrupted: list[RunTx]) -> NewRun:
     """
     if new.codec is None or branches.CONFIG_VALUE in new.values or not interrupted:
         return new
-    said = []
+    said: list[Any] = []
     for run in interrupted:
         is_alike = app_of(run) == new.columns["app"] and not (run["starts_at"] or run["fork"])
         sql = "SELECT 1 FROM checkpoints WHERE thread_id = :thread AND ns = '' AND run_id = :id LIMIT 1"
         if is_alike and run.tx.one(sql, thread=run["thread_id"], id=run.id) is None:
-            said += _messages_in(new.codec.decode(read_value(run.tx, run.id, "input") or b""))
+            said = _joined(said, _messages_in(new.codec.decode(read_value(run.tx, run.id, "input") or b"")))
     if not (said and _messages_in(input := new.codec.decode(new.input))):
         return new
-    return replace(new, input=new.codec.encode(input | {"messages": [*said, *input["messages"]]}))
+    return replace(new, input=new.codec.encode(input | {"messages": _joined(said, input["messages"])}))
+
+
+def _joined(earlier: list[Any], later: list[Any]) -> list[Any]:
+    """A caller may send the history again. A model that read an order twice could carry it out twice."""
+
+    def identity(message: Any) -> str:
+        return digest(plain([message.id, message.content] if hasattr(message, "content") else message))
+
+    sent_again = set(map(identity, later))
+    return [*(message for message in earlier if identity(message) not in sent_again), *later]
 
 
 def _messages_in(input: Any) -> list[Any]:
