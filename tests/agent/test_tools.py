@@ -152,6 +152,27 @@ def test_each_error_that_is_tried_again_is_a_class_of_its_library(path):
     assert issubclass(resolve_name(path), Exception)
 
 
+@pytest.mark.parametrize(
+    ("path", "arguments"),
+    [
+        ("botocore.exceptions.ReadTimeoutError", {"endpoint_url": "a bucket"}),
+        ("google.auth.exceptions.TransportError", {}),
+        ("playwright.sync_api.TimeoutError", {"message": "no page"}),
+        ("sqlalchemy.exc.TimeoutError", {}),
+    ],
+)
+def test_a_read_is_tried_again_after_a_common_librarys_time_out(runner, path, arguments):
+    made = []
+
+    @tool(effect="read", retries=1)
+    def look():
+        made.append(1)
+        raise resolve_name(path)(**arguments)
+
+    results(runner, [look], call("look"))
+    assert len(made) == 2
+
+
 def test_an_error_is_not_tried_again_for_its_name_alone(runner):
     made = []
 

@@ -36,6 +36,8 @@ _PASSING_ERRORS = (
     "builtins.ConnectionError", "builtins.TimeoutError", "httpx.TransportError", "httpx2.TransportError",
     "requests.ConnectionError", "requests.Timeout", "urllib3.exceptions.TimeoutError", "aiohttp.ClientConnectionError",
     "redis.ConnectionError", "redis.TimeoutError", "botocore.exceptions.ConnectionError",
+    "botocore.exceptions.ReadTimeoutError", "google.auth.exceptions.TransportError", "sqlalchemy.exc.TimeoutError",
+    "playwright.sync_api.TimeoutError", "playwright.async_api.TimeoutError",
     "openai.APIConnectionError", "anthropic.APIConnectionError",
 )  # fmt: skip
 
