@@ -15,7 +15,7 @@ from starlette.responses import Response
 from tests.server import shop
 from tests.server.shop import effects
 from tests.server.support import listening, serving, until
-from waypost import Agent, AsyncRunner, InvalidInput, Workflow
+from waypost import Agent, AsyncRunner, InvalidInput, Workflow, tool
 from waypost.runs import chores
 from waypost.server import create_app
 from waypost.settings import load_settings
@@ -106,6 +106,25 @@ async def test_a_run_of_other_code_is_tried_once_and_says_why(db, caplog):
         assert caplog.text.count("leaves run") == 1
 
 
+async def test_waiting_for_a_run_that_was_left_for_other_code_does_not_try_it_again(db):
+    def flow(name):
+        pay = tool(lambda: "paid", name=name, approval=True)
+        return Workflow("flow", StateGraph(MessagesState).add_node("n", lambda _: pay() and None).add_edge(START, "n"))
+
+    async with AsyncRunner(flow("pay"), db=db) as old:
+        run = await old.run("flow", "Go.", user="ann")
+        await old.approve(run.pending[0].id, wait=False)
+    async with serving(db, [flow("send")], sweep=0.02) as server:
+
+        async def error():
+            return (await server.runner.get(run.id)).error
+
+        await until(error)
+        before = await server.runner.events(run.id)
+        assert (await server.get("ann", f"/api/runs/{run.id}", wait=0.5))["status"] == "queued"
+        assert await server.runner.events(run.id) == before
+
+
 async def test_learning_waits_while_runs_fill_every_place(db):
     learned = []
     model = ScriptedModel(shop.script, extractions=lambda prompt: learned.append(1) or "{}")
@@ -177,5 +196,5 @@ async def test_settings_that_cannot_work_are_refused(db):
     with pytest.raises(InvalidInput, match="webhook_secret"):
         load_settings(server={"webhook_url": "https://hooks.example.test/"})
     async with AsyncRunner(db=db) as runner:
-        with pytest.raises(InvalidInput, match="nothing would drive"):
+        with pytest.raises(InvalidInput, match="through Redis"):
             create_app(runner, worker=False)

@@ -113,12 +113,11 @@ class Dispatcher(Reader):
             ) from None
         return await self.get(run_id)
 
-    async def due(self, *, limit: int = 2**31, any_workflow: bool = False) -> list[Row]:
+    async def due(self, *, limit: int = 2**31) -> list[Row]:
         """Wake what the clock has made due, then list the runs that should be running and have no live owner."""
         await self.wake()
         await schedules.tick(self.services, self._registry)
-        apps = None if any_workflow else self.apps
-        return await self._read(lambda tx: lifecycle.due(tx, self.services.owner, apps, limit))
+        return await self._read(lambda tx: lifecycle.due(tx, self.services.owner, self.apps, limit))
 
     async def drive(self, run_id: str) -> None:
         """Drive a run to its next stop if it is due, and otherwise do nothing. This is what a worker does."""
@@ -243,7 +242,8 @@ class Dispatcher(Reader):
                 for row in seen.due:
                     if (here or self.queue is None) and self._registry.has(row):
                         drive = self.driver.launch(row["id"])
-                    elif self.queue and (row["id"], row["events"]) not in offered:
+                    # A run with an `error` was left for other code. Each offer would only make it fail here again.
+                    elif self.queue and not row["error"] and (row["id"], row["events"]) not in offered:
                         offered.add((row["id"], row["events"]))
                         await self.queue.put(row)
                 with suppress(TimeoutError):

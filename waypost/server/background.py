@@ -38,7 +38,7 @@ class Background:
                 runner, settings.concurrency, grace=settings.grace, sweep=settings.sweep
             )
         else:
-            raise InvalidInput("With no worker and no Redis, nothing would drive the runs. Set WAYPOST_REDIS.")
+            raise InvalidInput("A server with no worker hands its runs over through Redis. Set WAYPOST_REDIS.")
         if settings.webhook_url and settings.webhook_secret:
             self._webhook = Webhook(store.db, settings.webhook_url, settings.webhook_secret.get_secret_value())
             runner.chores.handlers["webhook"] = self._webhook.deliver
