@@ -106,7 +106,7 @@ def test_each_seat_is_filled_by_the_command_that_the_inbox_suggests(desk, waitin
 
     run, first = waiting("support", script(["pay", {"account": "A", "amount": 600}]), "--user", "ann", "--by", "sam")
     assert (inbox("--group", "manager"), inbox("--group", "hr")) == ([first], [])
-    desk("approve", first, "--by", "helen", "--group", "hr").refused("has no seat", "manager")
+    desk("approve", first, "--by", "helen", "--group", "hr").refused("has no seat", "manager", "--group")
     desk("approve", first, "--by", "mo", "--group", "manager", "--set", "account=B").refused("only amount")
     assert desk("approve", first, "--by", "mo", "--group", "manager", "--set", "amount=500").code == 3
     assert inbox("--by", "mo", "--group", "manager", "--group", "财务 部") == []

@@ -205,18 +205,15 @@ class _Doctor:
     async def check_runs(self) -> AsyncIterator[Result]:
         def stalled(tx: Tx) -> list[Any]:
             return tx.all(
-                "SELECT workflow, COUNT(*) AS n FROM runs "
+                "SELECT workflow, COUNT(*) AS n, MAX(error) AS error FROM runs "
                 "WHERE (status = 'queued' AND updated_at < :long_ago) "
                 "OR (status = 'running' AND lease_until < :long_ago) GROUP BY workflow ORDER BY workflow",
                 long_ago=tx.now - STALLED_SECONDS,
             )
 
         for row in await self._db.read(stalled) if self._db else ():
-            yield (
-                "warn",
-                f"Runs of {row['workflow']} with no owner for over a minute: {row['n']:,}. "
-                "Start `waypost worker` with that code, or more workers.",
-            )
+            advice = row["error"] or "Start `waypost worker` with that code, or more workers."
+            yield "warn", f"Runs of {row['workflow']} with no owner for over a minute: {row['n']:,}. {advice}"
         if self._db and self._code:
             for app, reasons in sorted((await _misfits(self._db, self._code)).items()):
                 yield (

@@ -10,6 +10,8 @@ from waypost.plain import digest
 from waypost.storage.journal import LeaseLost
 from waypost.storage.resting import WAITS, waits_in
 
+OPEN_CALL_ADVICE = "Go on with the earlier code, or cancel the run. If the call is in the inbox, you can reject it."
+
 
 class Parked(GraphInterrupt):
     """Nothing can go on until one of these waits is settled."""

@@ -258,6 +258,11 @@ class NodeRun:
         return Record(found, question_rows(tx, attempt.run_id, found))
 
 
+def node_at(place: str) -> str:
+    """The name of the node whose `NodeRun.place` this is, in a workflow's own graph."""
+    return place.rpartition("@")[0]
+
+
 async def pass_breakpoint(scope: Scope, key: str, nodes: list[str]) -> None:
     name, what = scope.rules.name, f"to go on to {', '.join(nodes)}"
     asked = Ask(key, "approval", "step", f"{name} asks {what}.", scope.worker, None, {"next": nodes})

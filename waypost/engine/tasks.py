@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from waypost.engine import failures, strands
 from waypost.engine.attempt import Attempt
-from waypost.engine.control_flow import Failed, Parked, Stopped, Unrepeatable, as_halt, joined
+from waypost.engine.control_flow import OPEN_CALL_ADVICE, Failed, Parked, Stopped, Unrepeatable, as_halt, joined
 from waypost.engine.failures import Blame
 from waypost.engine.fingerprints import Fingerprint
 from waypost.engine.matching import Unreached
@@ -352,7 +352,7 @@ class Task:
             if call.key in left and (is_asked or (call.effect != "read" and call.tries)):
                 raise Incompatible(
                     f"Run {run.id} has an open call to {call.name}, which {self.name} no longer makes. "
-                    "Go on with the earlier code, or reject the call or cancel the run."
+                    f"{OPEN_CALL_ADVICE}"
                 )
         waits.withdraw(run, [*question_rows(run.tx, run.id, steps.entries(run.tx, run.id, list(left))), *left])
 

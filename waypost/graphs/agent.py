@@ -81,7 +81,7 @@ class Agent(Definition):
         versions: A TOML file of versions, which is read again whenever it changes.
     """
 
-    lists_tools = True
+    is_agent = True
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ from waypost.storage.database import Tx
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.runs import STEPS
 from waypost.storage.states import Codec
+from waypost.storage.steps import Entry
 from waypost.telemetry.masking import mask_secrets
 from waypost.tools import foreign, named_options
 from waypost.tools.definition import Tool
@@ -57,8 +58,8 @@ class Definition(ABC):
     has_memory = False
     names_a_model = False
     """Whether one of its models is given by name, so that `check` must import a provider to make its client."""
-    lists_tools = False
-    """Whether `tool_at` can say which tool a stored call is for."""
+    is_agent = False
+    """Whether it is an agent or a team, and so has no nodes that could invoke another."""
     loaded: ClassVar["WeakValueDictionary[str, Definition]"] = WeakValueDictionary()
     """The newest of each name. The record names no code, so this is how one that a node uses is found again."""
 
@@ -123,6 +124,10 @@ class Definition(ABC):
     def typed(self, report: Any) -> Any:
         """A stored output as the user gets it."""
         return report
+
+    def tool_of(self, call: Entry) -> Tool | None:
+        """Today's tool for a stored call, as `tool_at` gives it."""
+        return self.tool_at(call.worker, call.name)
 
     def tool_at(self, worker: str | None, name: str) -> Tool | None:
         """A worker's tool, or None if it has none of that name. `LookupError` if only running would tell."""

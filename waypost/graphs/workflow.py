@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.runnables.config import merge_configs
@@ -19,7 +19,7 @@ from langgraph.types import Command
 from waypost.approvals import USER, Approval
 from waypost.engine import failures
 from waypost.engine.control_flow import Failed
-from waypost.engine.graph_runs import GraphRun, changed_graph, pass_breakpoint
+from waypost.engine.graph_runs import GraphRun, changed_graph, node_at, pass_breakpoint
 from waypost.engine.scope import Rules, Scope
 from waypost.engine.services import Services
 from waypost.errors import InvalidInput
@@ -33,6 +33,7 @@ from waypost.nodes.drafts import without_drafts
 from waypost.nodes.spec import Finished
 from waypost.patches.due_nodes import dropped_from_stored
 from waypost.patches.nodes import GRAPH
+from waypost.patches.shared_commits import is_plain_tool_node
 from waypost.plain import check_name, digest, loads, plain
 from waypost.records import Limits
 from waypost.spelling import checks_options
@@ -41,7 +42,9 @@ from waypost.storage.database import Tx
 from waypost.storage.fenced import FencedCheckpointer
 from waypost.storage.runs import STEPS, SUBGRAPHS, RunTx, kept_modes
 from waypost.storage.states import Codec
-from waypost.tools import named_options
+from waypost.storage.steps import Entry
+from waypost.tools import foreign, named_options
+from waypost.tools.definition import Tool
 
 STEPS_PER_TURN = 40
 OVERTIME_SECONDS = 2.0
@@ -178,6 +181,13 @@ class Workflow(Definition):
     def check_stored(self, tx: Tx, thread_id: str, run_id: str) -> None:
         if self._factory is None and (node := dropped_from_stored(tx, self.compiled, thread_id, run_id)):
             raise changed_graph(run_id, self.name, node)
+
+    def tool_of(self, call: Entry) -> Tool | None:
+        """Only the graph's own `ToolNode` says, without running, which tool a call is for."""
+        node = None if self._factory or call.parent else self.compiled.nodes.get(node_at(call.place or ""))
+        if not is_plain_tool_node(node):
+            raise LookupError(call.name)
+        return foreign.as_tool(cast(Any, node).bound.tools_by_name[call.name])
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
         scope = scope.limited(self.name, self.limits) if scope.place else scope

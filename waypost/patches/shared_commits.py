@@ -54,9 +54,10 @@ def _only_took_input(loop: Any) -> bool:
 
 
 def _are_all_recorded(loop: Any, names: set[str]) -> bool:
-    return bool(names) and all(_is_all_recorded(loop.nodes.get(name)) for name in names)
+    return bool(names) and all(is_plain_tool_node(loop.nodes.get(name)) for name in names)
 
 
-def _is_all_recorded(node: Any) -> bool:
+def is_plain_tool_node(node: Any) -> bool:
+    """Whether this is LangGraph's own `ToolNode` with no middleware, which does nothing but call its tools."""
     tools = node and node.bound
     return type(tools) is ToolNode and tools._wrap_tool_call is None and tools._awrap_tool_call is None

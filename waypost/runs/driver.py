@@ -302,4 +302,4 @@ def _complete(run: RunTx, attempt: Attempt, definition: Definition) -> None:
 
 
 def _has_invoked_a_learner(run: RunTx, definition: Definition) -> bool:
-    return not definition.lists_tools and bool(steps.values(run.tx, run.id, INVOKED))
+    return not definition.is_agent and bool(steps.values(run.tx, run.id, INVOKED))

@@ -36,9 +36,9 @@ def check_code(run: RunTx, definition: "Definition") -> None:
     from waypost.tools.gate import check_unchanged
 
     definition.check_stored(run.tx, run["thread_id"], run.id)
-    for call in steps.still_open(run.tx, run.id) if definition.lists_tools else ():
+    for call in steps.still_open(run.tx, run.id):
         try:
-            tool = definition.tool_at(call.worker, call.name)
+            tool = definition.tool_of(call)
         except LookupError:
             continue  # The gate checks it when the run comes to it.
         check_unchanged(run, call, tool)
@@ -224,9 +224,9 @@ def start_next_on_thread(run: RunTx, before: str) -> None:
             run.other(row["id"]).release()
 
 
-def due(tx: Tx, me: Owner, apps: list[str] | None, limit: int) -> list[Row]:
+def due(tx: Tx, me: Owner, apps: list[str], limit: int) -> list[Row]:
     """The runs that should be running and have no live owner, oldest first."""
-    mine = "" if apps is None else f"AND {APP} IN :names"
+    mine = f"AND {APP} IN :names"
     select = "SELECT id, workflow, app, root, user_id, status, owner, lease_until, events FROM runs WHERE"
     running = tx.all(f"{select} status = 'running' {mine}", names=apps)
     gone = {owner: me.is_gone(owner) for owner in {row["owner"] for row in running}}

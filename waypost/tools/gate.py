@@ -4,6 +4,7 @@ from typing import Any
 
 from waypost import payloads
 from waypost.approvals import USER, Approval
+from waypost.engine.control_flow import OPEN_CALL_ADVICE
 from waypost.errors import Incompatible
 from waypost.plain import digest, dumps, loads
 from waypost.records import Request
@@ -59,7 +60,7 @@ def outcome_of(entry: Entry) -> Outcome:
 
 def check_unchanged(run: RunTx, entry: Entry, tool: Tool | None, step: Identity | None = None) -> None:
     """A stored call goes on only with the tool that it was made for."""
-    advice = "Go on with the earlier code, or reject the call or cancel the run."
+    advice = OPEN_CALL_ADVICE
     if tool is None:
         raise Incompatible(
             f"Run {run.id} has an open call to {entry.name}, and no such tool takes its arguments now. {advice}"
