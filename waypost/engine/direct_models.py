@@ -141,8 +141,7 @@ class DirectCall:
             if reported
             else Tokens(count_messages(self._prompt.messages), count_message(reply))
         )
-        pricer = self._pricer()
-        usage = Usage(1, 0, tokens.input, tokens.output, tokens.cached, pricer(tokens) if pricer else 0.0)
+        usage = Usage(1, 0, tokens.input, tokens.output, tokens.cached, tokens.cost(self._pricer()))
         scope.charge(usage)
         is_cut = bool(getattr(reply, "tool_calls", None)) and is_cut_off(reply)
         if self.step is None or is_cut:

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from waypost import payloads
 from waypost.records import Usage
 
+PURPOSE = "waypost_purpose"
+
 
 @dataclass(frozen=True)
 class Prompt:

@@ -46,6 +46,7 @@ class Tokens(NamedTuple):
     """One reply's tokens. `input` includes those read from and written to the provider's cache.
 
     `written` includes `kept_an_hour`, which cost more. `terms` are the reply's service tier and speed.
+    A reply `is_reused` if it came from LangChain's own cache, and no provider was called.
     """
 
     input: int
@@ -54,6 +55,7 @@ class Tokens(NamedTuple):
     written: int = 0
     kept_an_hour: int = 0
     terms: Terms = ()
+    is_reused: bool = False
 
     @classmethod
     def of(cls, usage: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> "Tokens":
@@ -68,8 +70,11 @@ class Tokens(NamedTuple):
         written = (total("5m_input_tokens") + hour) or total("cache_creation")
         tier = {"service_tier": next((name for name in ("priority", "flex") if name in details), None)}
         terms = terms_in(metadata, metadata and metadata.get("usage"), tier)
-        given, taken = max(usage["input_tokens"], cached + written), max(usage["output_tokens"], 0)
-        return cls(given, taken, cached, written, hour, terms)
+        given, taken = max(usage.get("input_tokens", 0), cached + written), max(usage.get("output_tokens", 0), 0)
+        return cls(given, taken, cached, written, hour, terms, is_reused=usage.get("total_cost") == 0)
+
+    def cost(self, pricer: "Pricer | None") -> float:
+        return pricer(self) if pricer and not self.is_reused else 0.0
 
 
 Pricer = Callable[[Tokens], float]
@@ -126,7 +131,7 @@ class _CostNote(BaseCallbackHandler):
         for generation in response.generations[0]:
             message: Any = getattr(generation, "message", None)
             if usage := getattr(message, "usage_metadata", None):
-                usage["total_cost"] = self._pricer(Tokens.of(usage, message.response_metadata))
+                usage["total_cost"] = Tokens.of(usage, message.response_metadata).cost(self._pricer)
 
 
 def noting_cost(pricer: Pricer) -> Callbacks:

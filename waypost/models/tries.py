@@ -14,7 +14,7 @@ from waypost import payloads
 from waypost.errors import ModelFailed
 from waypost.models import action, history, replies, routes, streams, thinking
 from waypost.models.client import ABOUT_ONE_PROMPT, Binding, Call, Client, dispensable
-from waypost.models.contract import Caller, Prompt, Reply
+from waypost.models.contract import PURPOSE, Caller, Prompt, Reply
 from waypost.models.controls import Controls, Throttled
 from waypost.models.faults import ADVICE, PASSING, Fault, classify, without_echo
 from waypost.models.prices import Tokens, noting_cost
@@ -187,7 +187,7 @@ class Tries:
         self, client: Client, call: Call, binding: Binding, streamed: bool, live: bool
     ) -> AIMessage | Fault:
         """Send one request, and charge for whatever came back."""
-        config: RunnableConfig = {"metadata": {"waypost_purpose": self.prompt.purpose}}
+        config: RunnableConfig = {"metadata": {PURPOSE: self.prompt.purpose}}
         if client.pricer and (callbacks := noting_cost(client.pricer)):
             config["callbacks"] = callbacks
         chunks: list[AIMessage] = []
@@ -249,7 +249,7 @@ class Tries:
         if not used.input:
             given = count_messages(call.messages) + binding.tool_tokens
             used = used._replace(input=given, output=used.output or count_message(message))
-        cost = client.pricer(used) if client.pricer else 0.0
+        cost = used.cost(client.pricer)
         usage = Usage(1, input_tokens=used.input, output_tokens=used.output, cached_tokens=used.cached, cost=cost)
         self.usage = usage if self.usage is None else self.usage + usage
         self.caller.charge(usage)
