@@ -5,9 +5,10 @@ Prompts often hold the date or the time of day. Two inputs that differ only in s
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain, takewhile
+from typing import Any
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
@@ -70,15 +71,6 @@ def of_parts(parts: Sequence[Fingerprint]) -> Fingerprint:
     return Fingerprint(digest([part.digest for part in parts], size=8), masked, readings)
 
 
-class _Known(NamedTuple):
-    """Holding the message keeps its `id()` from being given to another."""
-
-    message: BaseMessage
-    content: Any
-    has_clock: bool
-    fingerprint: Fingerprint
-
-
 class Prompts:
     """Fingerprints of prompts. A conversation's messages are read once, however many prompts hold them.
 
@@ -87,23 +79,38 @@ class Prompts:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
+        self._exact = _Cache(lambda text: Fingerprint(digest(text, size=8)))
+        self._with_clock = _Cache(of_text)
 
     def of(self, messages: Sequence[BaseMessage], *more: Any) -> Fingerprint:
-        if len(self._known) > 2 * len(messages):
-            self._known = {id(each): self._known[id(each)] for each in messages if id(each) in self._known}
-        replies = [place for place, each in enumerate(messages) if each.type == "ai"]
-        history = range(replies[0], replies[-1] + 1) if replies else ()
-        parts = [self._read(each, place not in history and each.type != "tool") for place, each in enumerate(messages)]
+        parts = self._exact.of(messages)
+        places = range(len(messages))
+        ends = (takewhile(lambda place: messages[place].type != "ai", each) for each in (places, reversed(places)))
+        timed = sorted({place for place in chain(*ends) if messages[place].type != "tool"})
+        for place, part in zip(timed, self._with_clock.of([messages[place] for place in timed]), strict=True):
+            parts[place] = part
         return of_parts([*parts, Fingerprint(digest(more))])
 
-    def _read(self, message: BaseMessage, has_clock: bool) -> Fingerprint:
-        known = self._known.get(id(message))
-        if not (known and known.content is message.content and known.has_clock == has_clock):
-            text = dumps(_gist(message))
-            found = of_text(text) if has_clock else Fingerprint(digest(text, size=8))
-            known = self._known[id(message)] = _Known(message, message.content, has_clock, found)
-        return known.fingerprint
+
+class _Cache:
+    """Fingerprints by message. It holds each message, so that its `id()` is not given to another."""
+
+    def __init__(self, of_text: Callable[[str], Fingerprint]) -> None:
+        self._of_text = of_text
+        self._known: dict[int, tuple[BaseMessage, Any, Fingerprint]] = {}
+
+    def of(self, messages: Sequence[BaseMessage]) -> list[Fingerprint]:
+        if len(known := self._known) > 2 * len(messages):
+            known = self._known = {id(each): known[id(each)] for each in messages if id(each) in known}
+        return [
+            seen[2] if (seen := known.get(id(each))) and seen[1] is each.content else self._read(each)
+            for each in messages
+        ]
+
+    def _read(self, message: BaseMessage) -> Fingerprint:
+        found = self._of_text(dumps(_gist(message)))
+        self._known[id(message)] = (message, message.content, found)
+        return found
 
 
 def likeness(now: Fingerprint, stored_clock: str) -> tuple[int, bool] | None:
