@@ -11,6 +11,7 @@ from threading import Thread
 
 import pytest
 from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models._utils import _normalize_messages
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph._internal._runnable import RunnableCallable
 from langgraph._internal._scratchpad import PregelScratchpad
@@ -73,6 +74,7 @@ BORROWED = [
     (ToolNode._inject_tool_args, "self tool_call tool_runtime tool"),
     (BaseTool._filter_injected_args, "self tool_input"),
     (BaseChatModel._get_ls_params, "self stop **kwargs"),
+    (_normalize_messages, "messages"),
     (BaseChatModel._convert_input, "self model_input"),
     (_interrupt_id, "ns answered"),
     (_ExecutionRuntime, "* access_context user store context"),

@@ -16,17 +16,20 @@ from waypost.engine.bridge import Caller
 from waypost.engine.direct_models import DirectCall, calling_scope
 from waypost.engine.scope import current, in_tool
 from waypost.engine.strands import acting_for_caller
+from waypost.patches import unobserved_calls
 from waypost.plain import dumps, shown
 
 _Model: Any = BaseChatModel
 _generate, _agenerate = _Model._generate_with_cache, _Model._agenerate_with_cache
 _stream, _astream, _agenerate_all = _Model.stream, _Model.astream, _Model.agenerate
+# A monitoring library may have wrapped it first, and must then see every call.
+_IS_LANGCHAINS_OWN = not hasattr(_agenerate_all, "__wrapped__") and _agenerate_all.__module__ == _Model.__module__
 
 
 @cache
 def install() -> None:
     _Model._generate_with_cache, _Model._agenerate_with_cache = _recorded, _arecorded
-    _Model.stream, _Model.astream, _Model.agenerate = _recorded_stream, _arecorded_stream, _on_callers_strand
+    _Model.stream, _Model.astream, _Model.agenerate = _recorded_stream, _arecorded_stream, _generate_all
 
 
 class _Tokens(BaseCallbackHandler):
@@ -97,8 +100,10 @@ async def _arecorded(
 
 
 @wraps(_agenerate_all)
-async def _on_callers_strand(model: Any, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any) -> Any:
-    """LangChain gives even a single prompt a coroutine of its own, which would pass for a call beside others."""
+async def _generate_all(model: Any, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any) -> Any:
+    if _IS_LANGCHAINS_OWN and (result := await unobserved_calls.generate(model, messages, *args, **kwargs)):
+        return result
+    # LangChain gives even a single prompt a coroutine of its own, which would pass for a call beside others.
     with acting_for_caller() if current.get() and len(messages) == 1 else nullcontext():
         return await _agenerate_all(model, messages, *args, **kwargs)
 
