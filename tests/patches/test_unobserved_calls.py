@@ -12,6 +12,7 @@ from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
 from langchain_core.messages import AIMessage
+from langchain_core.outputs import LLMResult
 
 from waypost import Agent, AsyncRunner, Workflow
 from waypost.patches import chat_models
@@ -70,6 +71,16 @@ async def test_the_models_own_cache_answers_at_no_cost(db, monkeypatch, make, us
     async with AsyncRunner(make(model=model), db=db) as runner:
         runs = [await runner.run("a", "Hello.") for _ in range(2)]
     assert [(run.messages[-1].text, run.usage.cost > 0) for run in runs] == [("first", True), ("first", False)]
+
+
+async def test_a_model_that_asks_for_several_replies_gets_them_all(db):
+    class LastOfThree(ScriptedModel):
+        async def agenerate(self, messages, *args, **kwargs):
+            result = await super().agenerate(messages * 3, *args, **kwargs)
+            return LLMResult(generations=[result.generations[2]])
+
+    model = LastOfThree(lambda prompt: "Hi.")
+    assert await ask(db, model) == "Hi." and len(model.prompts) == 3
 
 
 def test_a_library_that_wrapped_langchain_first_sees_every_call(tmp_path):

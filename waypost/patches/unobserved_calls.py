@@ -28,8 +28,8 @@ async def generate(
     run_id: Any = None,
     **options: Any,
 ) -> LLMResult | None:
-    """What `agenerate` returns, or None if this call is not the gateway's, or a handler would hear of it."""
-    if PURPOSE not in (metadata or ()) or not _FOR_HANDLERS.isdisjoint(options):
+    """What `agenerate` returns, or None unless this is the gateway's one prompt and no handler would hear of it."""
+    if PURPOSE not in (metadata or ()) or len(prompts) != 1 or not _FOR_HANDLERS.isdisjoint(options):
         return None
     manager = AsyncCallbackManager.configure(
         callbacks, model.callbacks, model.verbose, tags, model.tags, metadata, model.metadata
