@@ -1,5 +1,6 @@
 """A node that runs again gets what its model gave it before: the reply, the error, or the part that it read."""
 
+import asyncio
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -107,11 +108,47 @@ FRIDAY = datetime(2027, 1, 1, 10, 0, 30, tzinfo=UTC).timestamp()
         ("星期五", "星期天", 0, False),
     ],
 )
-def test_two_readings_are_one_clocks_only_if_it_showed_each_at_its_time(monkeypatch, old, new, hours_later, is_clock):
-    monkeypatch.setattr(fingerprints, "time", clock := SimpleNamespace(time=lambda: FRIDAY, gmtime=time.gmtime))
+def test_two_readings_are_one_clocks_only_if_it_showed_each_at_its_time(clock, old, new, hours_later, is_clock):
     stored = of_text(old).stored_clock(is_overlapping=False)
-    clock.time = lambda: FRIDAY + hours_later * 3600
-    assert (likeness(of_text(new), stored) is not None) is is_clock
+    clock.at += hours_later * 3600
+    assert (likeness(of_text(new), stored, is_same_strand=True) is not None) is is_clock
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(at=FRIDAY, time=lambda: clock.at, gmtime=time.gmtime, localtime=time.gmtime)
+    monkeypatch.setattr(fingerprints, "time", clock)
+    return clock
+
+
+def side_by_side(runner, clock, first, again, seconds_later):
+    """The replies to the prompts `again`, in a node that had come only to those in `first` when it was stopped."""
+    model, rounds = ScriptedModel(lambda prompt: prompt[-1].text), [first, again]
+
+    async def ask(prompt):
+        return (await model.ainvoke(prompt)).text
+
+    async def node(state):
+        replies = await asyncio.gather(*map(ask, rounds.pop(0)))
+        interrupt("Go on?")
+        return {"held": replies}
+
+    run = runner.run(chain(node), {"task": "t"})
+    clock.at += seconds_later
+    return runner.answer(run.pending[0].id, "yes").output["held"]
+
+
+@pytest.mark.parametrize(
+    ("slow", "quick", "seconds_later"),
+    [("Friday", "Saturday", 20), ("2027-01-02", "2027-01-01", 1200), ("18:15:00", "18:00:00", 900)],
+)
+def test_a_coroutine_does_not_take_the_reply_about_anothers_day_or_hour(runner, clock, slow, quick, seconds_later):
+    assert side_by_side(runner, clock, [quick], [slow, quick], seconds_later) == [slow, quick]
+
+
+@pytest.mark.parametrize(("old", "new"), [("2027-01-01", "2027-01-02"), ("18:00:29", "19:00:29")])
+def test_a_coroutine_may_be_given_the_time(runner, clock, old, new):
+    assert side_by_side(runner, clock, [old], [new], 25 * 3600) == [old]
 
 
 class Order(BaseModel):

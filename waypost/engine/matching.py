@@ -37,7 +37,7 @@ class Unreached:
             self.owed.pop(key, None)
 
     def candidates(
-        self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, or_next: bool
+        self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, or_next: bool, strand: str | None
     ) -> Iterator[Entry]:
         """The recorded steps that this one may be, the likeliest first."""
         if not self.entries:
@@ -45,18 +45,18 @@ class Unreached:
         # Release 0.1.0 stored no name for a model's call, and no digest for a nested agent's.
         same = (self._by_content[kind, input.digest], self._by_content[kind, None])
         equal = (each for each in chain(*same) if each.name in (name, ""))
-        if first := next(equal, None) or self._similar(kind, name, input, is_concurrent):
+        if first := next(equal, None) or self._similar(kind, name, input, is_concurrent, strand):
             yield first
             yield from equal
         if or_next:
             yield from (each for each in self.entries.values() if (each.kind, each.name) == (kind, name))
 
-    def _similar(self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool) -> Entry | None:
+    def _similar(self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, strand: str | None) -> Entry | None:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
             return None if is_concurrent else entry  # A graph is named by its nodes, which a deploy may change.
         timed = [each for each in others if each.clock and each.name == name and input.masked]
-        scored = [(likeness(input, each.clock or ""), each) for each in timed]
+        scored = [(likeness(input, each.clock or "", is_same_strand=each.strand == strand), each) for each in timed]
         if (best := max((score[0] for score, _ in scored if score), default=None)) is not None:
             tied = [(score[1], each) for score, each in scored if score and score[0] == best]
             return tied[0][1] if len(tied) == 1 or not any(overlapped for overlapped, _ in tied) else None

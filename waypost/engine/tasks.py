@@ -177,19 +177,19 @@ class Task:
             raise InvalidInput(f"A call came from {self.name} after it had ended. Wait there for all that it starts.")
 
     def _choose(
-        self, candidates: Callable[[], Iterable[Entry]], calls: list[FrameType]
+        self, candidates: Callable[[str | None], Iterable[Entry]], calls: list[FrameType]
     ) -> tuple[Entry | None, str | None]:
         """Choose among equal recorded steps, such as two readings of the clock: each strand gets its own.
 
         Returns the step's entry and the strand's name.
         """
         name = self._strand_names.of(calls)
-        if own := next((each for each in candidates() if each.strand == name), None):
+        if own := next((each for each in candidates(name) if each.strand == name), None):
             return own, name
         # Threads come in any order. If no other claims the step, this strand made it, and a deploy changed its name.
         patience = 0 if asyncio._get_running_loop() else STRAND_PATIENCE_SECONDS
-        self._lock.wait_for(lambda: not any(candidates()), patience)
-        if (entry := next(iter(candidates()), None)) and calls and patience:
+        self._lock.wait_for(lambda: not any(candidates(name)), patience)
+        if (entry := next(iter(candidates(name)), None)) and calls and patience:
             self._strand_names.rename(calls, name := entry.strand)
         return entry, name
 
