@@ -111,7 +111,7 @@ FRIDAY = datetime(2027, 1, 1, 10, 0, 30, tzinfo=UTC).timestamp()
 def test_two_readings_are_one_clocks_only_if_it_showed_each_at_its_time(clock, old, new, hours_later, is_clock):
     stored = of_text(old).stored_clock(is_overlapping=False)
     clock.at += hours_later * 3600
-    assert (likeness(of_text(new), stored, is_same_strand=True) is not None) is is_clock
+    assert (likeness(of_text(new), stored, "day") is not None) is is_clock
 
 
 @pytest.fixture
@@ -149,6 +149,16 @@ def test_a_coroutine_does_not_take_the_reply_about_anothers_day_or_hour(runner, 
 @pytest.mark.parametrize(("old", "new"), [("2027-01-01", "2027-01-02"), ("18:00:29", "19:00:29")])
 def test_a_coroutine_may_be_given_the_time(runner, clock, old, new):
     assert side_by_side(runner, clock, [old], [new], 25 * 3600) == [old]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"), [("2027-01-01", "2027-01-02", "waiting"), ("18:00", "18:20", "completed")]
+)
+def test_an_answer_outlives_the_time_of_day_but_does_not_pass_to_another_date(runner, clock, old, new, status):
+    said = [old, new]
+    run = runner.run(chain(lambda state: {"held": [interrupt(f"{said.pop(0)}: close the shop?")]}), {"task": "t"})
+    clock.at += 1200
+    assert runner.answer(run.pending[0].id, "yes").status == status
 
 
 class Order(BaseModel):

@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile
-from typing import Any
+from typing import Any, Literal
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
 from waypost.errors import InvalidInput
 from waypost.plain import digest, dumps, loads, plain, shown
+
+Unit = Literal["day", "minute", "second"]
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
@@ -27,7 +29,11 @@ _READING = re.compile(
     rf"|\b(?:{_MONTH})[a-z]* +\d\d?(?:,? \d{{4}})?\b|\b\d\d? (?:{_MONTH})[a-z]*(?: \d{{4}})?)"
     r"|(?P<weekday>\b(?:Mon|Tues?|Wed(?:nes)?|Thu(?:rs)?|Fri|Sat(?:ur)?|Sun)(?:day)?\b|(?:星期|周)[一二三四五六日天])"
 )
-_TO_THE_SECOND = re.compile(r"\d{10}|[:时点]\d\d[:分](?!00$|00 ?[AP]M)\d")
+_AS_EXACT_AS = {
+    "day": re.compile(r"."),
+    "minute": re.compile(r"\d{10}|[:时点]\d"),
+    "second": re.compile(r"\d{10}|[:时点]\d\d[:分](?!00$|00 ?[AP]M)\d"),
+}
 _ZONES = range(-12 * 3600, 14 * 3600 + 1, 900)
 _SLACK_SECONDS = 180
 MAX_READINGS = 200
@@ -114,19 +120,18 @@ class _Cache:
         return found
 
 
-def likeness(now: Fingerprint, stored_clock: str, *, is_same_strand: bool) -> tuple[int, bool] | None:
+def likeness(now: Fingerprint, stored_clock: str, unit: Unit) -> tuple[int, bool] | None:
     """If only the clock sets two inputs apart: how many readings are equal, and whether the earlier overlapped.
 
     Each reading that differs must be what the clock showed at its time. Some zone's clock fits almost any two days
-    in a row, and coroutines or threads may each be about one such day. So between two strands, only this machine's
-    zone and UTC count, unless a reading has seconds, which a day or an appointment has not.
+    in a row, so unless one of them is as exact as `unit`, only this machine's zone and UTC count.
     """
     masked, readings, is_overlapping, then = loads(stored_clock)
     if masked != now.masked or len(readings) != len(now.readings):
         return None
     changed = [pair for pair in zip(readings, now.readings, strict=True) if pair[0] != pair[1]]
     at = time.time()
-    is_any_zone = is_same_strand or any(_TO_THE_SECOND.search(reading) for reading in chain(*changed))
+    is_any_zone = any(_AS_EXACT_AS[unit].search(reading) for reading in chain(*changed))
     zones = _ZONES if is_any_zone else {0, time.localtime(at).tm_gmtoff}
     if any(all(_is_clock(old, then, new, at, zone) for old, new in changed) for zone in zones):
         return len(readings) - len(changed), is_overlapping

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from waypost.engine.fingerprints import Fingerprint, likeness
+from waypost.engine.fingerprints import Fingerprint, Unit, likeness
 from waypost.storage.steps import Entry, Kind
 
 
@@ -51,12 +51,18 @@ class Unreached:
         if or_next:
             yield from (each for each in self.entries.values() if (each.kind, each.name) == (kind, name))
 
-    def _similar(self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, strand: str | None) -> Entry | None:
+    def _similar(
+        self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, strand: str | None
+    ) -> Entry | None:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
             return None if is_concurrent else entry  # A graph is named by its nodes, which a deploy may change.
         timed = [each for each in others if each.clock and each.name == name and input.masked]
-        scored = [(likeness(input, each.clock or "", is_same_strand=each.strand == strand), each) for each in timed]
+        # Another strand may be working on its own day or hour, and a person's answer is for the day that was shown.
+        unit: Unit = "minute" if kind == "question" else "day"
+        scored = [
+            (likeness(input, each.clock or "", unit if each.strand == strand else "second"), each) for each in timed
+        ]
         if (best := max((score[0] for score, _ in scored if score), default=None)) is not None:
             tied = [(score[1], each) for score, each in scored if score and score[0] == best]
             return tied[0][1] if len(tied) == 1 or not any(overlapped for overlapped, _ in tied) else None
