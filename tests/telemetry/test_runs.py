@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import langsmith
 import pytest
+from langchain_core.messages import AIMessage
 from langchain_core.tracers.langchain import wait_for_all_tracers
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
@@ -21,7 +22,7 @@ from langsmith.run_trees import get_cached_client
 from tests.telemetry import shop
 from tests.telemetry.planted import CARD, EMAIL, MASKED, PHONE, TEXT, leaks
 from tests.telemetry.receiver import API_KEY, Receiver
-from waypost import Agent, AsyncRunner, Workflow, tool
+from waypost import Agent, AsyncRunner, Runner, Workflow, tool
 from waypost.telemetry import client, metrics
 from waypost.telemetry.outbox import flush
 from waypost.testing import ScriptedModel, call
@@ -161,6 +162,13 @@ def test_every_span_says_its_run_thread_user_and_version(refunded):
         (value,) = {each[key] for each in about}
         assert value
     assert [root["extra"]["metadata"]["attempt"] for root in refunded.receiver.roots] == [1, 2]
+
+
+def test_a_traced_reply_whose_server_counts_no_tokens_is_charged_all_the_same(receiver, db, monkeypatch):
+    monkeypatch.setenv("WAYPOST_GATEWAY__PRICES", '{"scripted": {"input": 1, "output": 1}}')
+    model = ScriptedModel([AIMessage("Hi.", usage_metadata={"input_tokens": 0, "output_tokens": 0, "total_tokens": 0})])
+    with Runner(db=db) as runner:
+        assert runner.run(Agent("a", model=model), "Hello.").usage.cost > 0
 
 
 def test_model_calls_show_tokens_and_cost(refunded):

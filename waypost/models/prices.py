@@ -130,7 +130,8 @@ class _CostNote(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         for generation in response.generations[0]:
             message: Any = getattr(generation, "message", None)
-            if usage := getattr(message, "usage_metadata", None):
+            # With no tokens counted the cost is estimated later, and a 0 here would pass for a reply from the cache.
+            if (usage := getattr(message, "usage_metadata", None)) and usage.get("input_tokens"):
                 usage["total_cost"] = Tokens.of(usage, message.response_metadata).cost(self._pricer)
 
 
