@@ -61,6 +61,18 @@ def test_a_call_streams_its_tokens_and_is_not_made_again_after_a_pause(runner, s
     assert (run.result(), len(server.requests), run.usage.model_calls) == ({"found": ["你好 there", "No."]}, 1, 1)
 
 
+@pytest.mark.parametrize("way", [*SYNC, *ASYNC])
+def test_a_call_may_name_another_model(runner, server, openai, way):
+    other = openai.bind(model="other")
+
+    async def node(state):
+        return {"found": [await ASYNC[way](other)]}
+
+    flow = Workflow("w", StateGraph(Found).add_node(node).add_edge(START, "node"))
+    runner.run(flow if way in ASYNC else one_node(lambda: SYNC[way](other)), {}).result()
+    assert [each["model"] for each in server.requests] == ["other"]
+
+
 def test_structured_output_comes_back_from_the_record(runner, server, openai):
     class Quote(BaseModel):
         cents: int

@@ -1,4 +1,7 @@
-"""Hooks in LangChain's chat models, so that a call from a user's own code in a run is a step of that run."""
+"""Hooks in LangChain's chat models, so that a call from a user's own code in a run is a step of that run.
+
+Each hook takes its model by position only, since `model=` is also an option of a call.
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
@@ -67,7 +70,9 @@ def _call_of(model: Any, messages: list[BaseMessage], manager: Any, options: dic
     return DirectCall(scope, model, messages, options, manager.metadata, manager.tags)
 
 
-def _recorded(model: Any, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any) -> Any:
+def _recorded(
+    model: Any, /, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+) -> Any:
     if (call := _call_of(model, messages, run_manager, kwargs)) is None:
         return _generate(model, messages, stop, run_manager, **kwargs)
     caller, made = Caller(call.scope.attempt), []
@@ -83,7 +88,7 @@ def _recorded(model: Any, messages: list[BaseMessage], stop: Any = None, run_man
 
 
 async def _arecorded(
-    model: Any, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+    model: Any, /, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
 ) -> Any:
     if (call := _call_of(model, messages, run_manager, kwargs)) is None:
         return await _agenerate(model, messages, stop, run_manager, **kwargs)
@@ -100,7 +105,7 @@ async def _arecorded(
 
 
 @wraps(_agenerate_all)
-async def _generate_all(model: Any, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any) -> Any:
+async def _generate_all(model: Any, /, messages: list[list[BaseMessage]], *args: Any, **kwargs: Any) -> Any:
     if _IS_LANGCHAINS_OWN and (result := await unobserved_calls.generate(model, messages, *args, **kwargs)):
         return result
     # LangChain gives even a single prompt a coroutine of its own, which would pass for a call beside others.
@@ -138,7 +143,7 @@ def _streaming(call: DirectCall, chunks: list[Any]) -> Iterator[None]:
 
 
 @wraps(_stream)
-def _recorded_stream(model: Any, input: Any, config: Any = None, **kwargs: Any) -> Iterator[Any]:
+def _recorded_stream(model: Any, /, input: Any, config: Any = None, **kwargs: Any) -> Iterator[Any]:
     if (call := _streamed_call_of(model, input, config, kwargs)) is None:
         yield from _stream(model, input, config, **kwargs)
         return
@@ -161,7 +166,7 @@ def _recorded_stream(model: Any, input: Any, config: Any = None, **kwargs: Any) 
 
 
 @wraps(_astream)
-async def _arecorded_stream(model: Any, input: Any, config: Any = None, **kwargs: Any) -> AsyncIterator[Any]:
+async def _arecorded_stream(model: Any, /, input: Any, config: Any = None, **kwargs: Any) -> AsyncIterator[Any]:
     call, stream = _streamed_call_of(model, input, config, kwargs), _astream(model, input, config, **kwargs)
     chunks: list[Any] = []
     async with aclosing(stream):

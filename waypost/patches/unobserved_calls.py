@@ -19,6 +19,7 @@ _FOR_HANDLERS = {"ls_structured_output_format", "structured_output_format"}
 async def generate(
     model: Any,
     prompts: list[list[BaseMessage]],
+    /,
     stop: Any = None,
     callbacks: Any = None,
     *,
