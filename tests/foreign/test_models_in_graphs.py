@@ -2,6 +2,7 @@
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
@@ -105,6 +106,15 @@ def test_the_default_limits_let_three_researchers_take_a_dozen_turns_each(runner
     researcher = create_agent(model, [paying(id)])
     run = runner.run(one_node(lambda: len(researcher.batch([{"messages": topic} for topic in "abc"]))), {})
     assert (run.result(), run.usage.model_calls) == ({"found": 3}, 36)
+
+
+def test_a_reply_that_counts_zero_tokens_is_estimated_like_one_that_counts_none(runner):
+    def tokens(usage):
+        model = GenericFakeChatModel(messages=iter([AIMessage("Hello.", usage_metadata=usage)]))
+        used = runner.run(one_node(lambda: model.invoke("Hi").text), {}).usage
+        return used.input_tokens, used.output_tokens
+
+    assert tokens({"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}) == tokens(None) > (0, 0)
 
 
 def test_a_cost_limit_refuses_a_model_that_has_no_price(runner):

@@ -20,7 +20,6 @@ from waypost.errors import InvalidInput, ModelFailed
 from waypost.models.contract import Prompt, Reply
 from waypost.models.prices import Pricer, Tokens, listed_pricer, own_pricer
 from waypost.models.replies import is_cut_off
-from waypost.models.tokens import count_message, count_messages
 from waypost.plain import shown, storable
 from waypost.records import Usage
 from waypost.storage import blobs
@@ -134,13 +133,7 @@ class DirectCall:
     def note(self, replies: list[BaseMessage]) -> bool:
         """Count the call, and stage its record. Returns whether it has one."""
         scope, reply, seconds = self.scope, cast(AIMessage, replies[0]), time.monotonic() - self._began
-        # Many servers report no tokens in a stream, and the run's limits must hold all the same.
-        reported = getattr(reply, "usage_metadata", None)
-        tokens = (
-            Tokens.of(reported, reply.response_metadata)
-            if reported
-            else Tokens(count_messages(self._prompt.messages), count_message(reply))
-        )
+        tokens = Tokens.used_by(reply, self._prompt.messages)
         usage = Usage(1, 0, tokens.input, tokens.output, tokens.cached, tokens.cost(self._pricer()))
         scope.charge(usage)
         is_cut = bool(getattr(reply, "tool_calls", None)) and is_cut_off(reply)

@@ -1,6 +1,6 @@
 """What a call costs: by the user's own prices, else by the table that genai-prices ships."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
+from langchain_core.messages import BaseMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.langchain import LangChainTracer
 from langsmith.utils import tracing_is_enabled
 
+from waypost.models.tokens import count_message, count_messages
 from waypost.settings.gateway import Price
 
 if TYPE_CHECKING:
@@ -72,6 +74,15 @@ class Tokens(NamedTuple):
         terms = terms_in(metadata, metadata and metadata.get("usage"), tier)
         given, taken = max(usage.get("input_tokens", 0), cached + written), max(usage.get("output_tokens", 0), 0)
         return cls(given, taken, cached, written, hour, terms, is_reused=usage.get("total_cost") == 0)
+
+    @classmethod
+    def used_by(cls, reply: BaseMessage, prompt: Sequence[BaseMessage], tool_tokens: int = 0) -> "Tokens":
+        """Many servers count no tokens. They are then estimated, so that a run's limits hold all the same."""
+        reported = getattr(reply, "usage_metadata", None)
+        used = cls.of(reported, reply.response_metadata) if reported else cls(0, 0)
+        if used.input:
+            return used
+        return used._replace(input=count_messages(prompt) + tool_tokens, output=used.output or count_message(reply))
 
     def cost(self, pricer: "Pricer | None") -> float:
         return pricer(self) if pricer and not self.is_reused else 0.0

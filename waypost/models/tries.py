@@ -19,7 +19,6 @@ from waypost.models.controls import Controls, Throttled
 from waypost.models.faults import ADVICE, PASSING, Fault, classify, without_echo
 from waypost.models.prices import Tokens, noting_cost
 from waypost.models.text import ThinkFilter, answer_text, raw_text
-from waypost.models.tokens import count_message, count_messages
 from waypost.records import Usage
 from waypost.settings.gateway import GatewaySettings
 
@@ -244,11 +243,8 @@ class Tries:
                 self._on_token(text)
 
     def _charge(self, client: Client, call: Call, binding: Binding, message: AIMessage) -> None:
-        used = Tokens.of(message.usage_metadata, message.response_metadata) if message.usage_metadata else Tokens(0, 0)
+        used = Tokens.used_by(message, call.messages, binding.tool_tokens)
         used = used if used.terms else used._replace(terms=client.terms)
-        if not used.input:
-            given = count_messages(call.messages) + binding.tool_tokens
-            used = used._replace(input=given, output=used.output or count_message(message))
         cost = used.cost(client.pricer)
         usage = Usage(1, input_tokens=used.input, output_tokens=used.output, cached_tokens=used.cached, cost=cost)
         self.usage = usage if self.usage is None else self.usage + usage
