@@ -20,10 +20,13 @@ from waypost.testing import ScriptedModel
 
 PICTURE = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
 OLD_STYLE = {"type": "image", "source_type": "url", "url": "https://example.com/b.png"}
-FOR_THE_MODEL = {"_normalize_messages", "_agenerate_with_cache", "configure", "on_chat_model_start", "LLMResult"}
+FOR_THE_MODEL = {
+    "_normalize_messages", "_agenerate_with_cache", "configure", "on_chat_model_start", "_combine_llm_outputs",
+    "LLMResult", "RunInfo",
+}  # fmt: skip
 FOR_HANDLERS = {
-    "pop", "_format_ls_structured_output", "_get_invocation_params", "_get_ls_params_with_defaults", "RunInfo",
-    "_filter_invocation_params_for_tracing", "_format_for_tracing", "_aend_cancelled_runs", "_combine_llm_outputs",
+    "pop", "_format_ls_structured_output", "_get_invocation_params", "_get_ls_params_with_defaults",
+    "_filter_invocation_params_for_tracing", "_format_for_tracing", "_aend_cancelled_runs",
     "_generate_response_from_error", "on_llm_error", "on_llm_end",
 }  # fmt: skip
 PLUMBING = {"create_task", "gather", "append", "enumerate", "isinstance", "len", "zip"}
@@ -81,6 +84,22 @@ async def test_a_model_that_asks_for_several_replies_gets_them_all(db):
 
     model = LastOfThree(lambda prompt: "Hi.")
     assert await ask(db, model) == "Hi." and len(model.prompts) == 3
+
+
+async def test_a_model_gets_the_same_result_whether_or_not_a_handler_listens(db):
+    results = []
+
+    class Looking(ScriptedModel):
+        def _combine_llm_outputs(self, outputs):
+            return {"combined": len(outputs)}
+
+        async def agenerate(self, *args, **kwargs):
+            results.append(await super().agenerate(*args, **kwargs))
+            return results[-1]
+
+    for callbacks in (None, [Ends()]):
+        await ask(db, Looking(["Hi."], callbacks=callbacks))
+    assert [(each.llm_output, len(each.run or ())) for each in results] == [({"combined": 1}, 1)] * 2
 
 
 def test_a_library_that_wrapped_langchain_first_sees_every_call(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.callbacks import AsyncCallbackManager
 from langchain_core.language_models._utils import _normalize_messages
 from langchain_core.messages import BaseMessage
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import LLMResult, RunInfo
 
 from waypost.models.contract import PURPOSE
 
@@ -39,4 +39,5 @@ async def generate(
         return None
     (run,) = await manager.on_chat_model_start({}, prompts, run_id=run_id)
     result = await model._agenerate_with_cache(_normalize_messages(prompts[0]), stop=stop, run_manager=run, **options)
-    return LLMResult(generations=[result.generations], llm_output=result.llm_output)
+    output = model._combine_llm_outputs([result.llm_output])
+    return LLMResult(generations=[result.generations], llm_output=output, run=[RunInfo(run_id=run.run_id)])
