@@ -4,8 +4,9 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
 from langchain_core.tools import StructuredTool
+from pydantic import BaseModel
 
-from waypost import Incompatible, Runner, Workflow
+from waypost import Incompatible, Runner, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 
@@ -46,4 +47,26 @@ def test_a_tool_that_middleware_swaps_is_not_taken_for_a_change(db):
         return await handler(request.override(tool=mail(new)))
 
     with Runner(flow(mail(old), swap), db=db) as runner:
+        assert runner.approve(runner.run("flow", "Go.").pending[0].id).messages[-1].text == "new"
+
+
+def test_a_waypost_tool_with_a_nested_model_is_not_taken_for_a_change(db):
+    class Address(BaseModel):
+        city: str
+
+    @tool
+    def mail(to: str, address: Address | None = None) -> str:
+        """Send a mail."""
+        return "sent"
+
+    with Runner(flow(mail.as_langchain()), db=db) as runner:
+        assert runner.approve(runner.run("flow", "Go.").pending[0].id).messages[-1].text == "sent"
+
+
+def test_a_tool_that_hands_its_call_to_another_is_not_taken_for_a_change(db):
+    class Front(StructuredTool):
+        async def ainvoke(self, input, config=None):
+            return await mail(new).ainvoke(input, config)
+
+    with Runner(flow(Front.from_function(old, name="mail", description="Send a mail.")), db=db) as runner:
         assert runner.approve(runner.run("flow", "Go.").pending[0].id).messages[-1].text == "new"

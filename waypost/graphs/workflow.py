@@ -187,7 +187,7 @@ class Workflow(Definition):
         node = None if self._factory or call.parent else self.compiled.nodes.get(node_at(call.place or ""))
         if not is_plain_tool_node(node):
             raise LookupError(call.name)
-        return foreign.as_tool(cast(Any, node).bound.tools_by_name[call.name])
+        return foreign.recorded_as(cast(Any, node).bound.tools_by_name[call.name])
 
     async def advance(self, scope: Scope, input: Any) -> Finished:
         scope = scope.limited(self.name, self.limits) if scope.place else scope

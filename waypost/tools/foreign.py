@@ -26,7 +26,7 @@ from waypost.engine.scope import Scope, current
 from waypost.engine.tasks import Step
 from waypost.errors import InvalidInput, describe
 from waypost.patches.library_tools import stays_in_state
-from waypost.patches.tool_calls import OPTIONS, Input
+from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input
 from waypost.plain import as_text, plain, shown
 from waypost.tools import from_nodes, invoking, named_options
 from waypost.tools.admission import Begun, Call, Outcome
@@ -82,6 +82,14 @@ def as_tool(original: BaseTool) -> Tool:
         _known[id(original)] = tool
         finalize(original, _known.pop, id(original), None)
     return tool
+
+
+def recorded_as(original: BaseTool) -> Tool:
+    """The tool that a call to this one is recorded for. `LookupError` if its class could hand the call to another."""
+    entries = (getattr(type(original), name) for name in ("invoke", "ainvoke", "run", "arun"))
+    if not all(entry.__module__.startswith("langchain_core.") for entry in entries):
+        raise LookupError(original.name)
+    return vars(original).get(PASSES_THROUGH) or as_tool(original)
 
 
 def record(
