@@ -100,6 +100,15 @@ def test_an_unread_message_that_comes_again_with_the_history_is_read_once(runner
     assert last.messages[-1].text == "Pay. Two. Three. Four."
 
 
+def test_an_unread_message_stays_after_the_history_that_came_with_it(runner, chat):
+    flow = chat(id)
+    two, three, four = (HumanMessage(text, id=text) for text in ("Two.", "Three.", "Four."))
+    runner.run(flow, "Pay.", thread="t")
+    runner.start(flow, [two, three], thread="t", if_busy="queue")
+    last = runner.run(flow, [two, four], thread="t", if_busy="interrupt")
+    assert last.messages[-1].text == "Pay. Two. Three. Four."
+
+
 def test_an_interruption_does_not_say_that_a_write_under_way_was_not_made(runner, chat):
     has_begun, may_end = threading.Event(), threading.Event()
     flow = chat(lambda to: (has_begun.set(), may_end.wait(30)), approval=False)

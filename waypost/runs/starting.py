@@ -329,8 +329,14 @@ def _joined(earlier: list[Any], later: list[Any]) -> list[Any]:
     def identity(message: Any) -> str:
         return digest(plain([message.id, message.content] if hasattr(message, "content") else message))
 
-    sent_again = set(map(identity, later))
-    return [*(message for message in earlier if identity(message) not in sent_again), *later]
+    placed, after = list(enumerate(later)), -1
+    sent_again = {identity(message): place for place, message in reversed(placed)}
+    for message in earlier:
+        if (known_by := identity(message)) in sent_again:
+            after = sent_again[known_by]
+        else:
+            placed.append((after, message))  # It stays after the message that it followed.
+    return [message for _, message in sorted(placed, key=lambda each: each[0])]
 
 
 def _messages_in(input: Any) -> list[Any]:
