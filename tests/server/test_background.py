@@ -16,9 +16,10 @@ from tests.server import shop
 from tests.server.shop import effects
 from tests.server.support import listening, serving, until
 from waypost import Agent, AsyncRunner, InvalidInput, Workflow, tool
-from waypost.runs import chores
+from waypost.runs import chores, decisions
 from waypost.server import create_app
 from waypost.settings import load_settings
+from waypost.storage import requests
 from waypost.testing import ScriptedModel
 
 HELLO = {"workflow": "support", "input": "hello"}
@@ -158,6 +159,28 @@ async def test_no_webhook_says_waiting_without_a_request(db):
 
         await until(is_all_sent)
     assert [(each["workflow"], len(each["requests"])) for each in got] == [("support", 1)]
+
+
+async def test_a_webhook_tells_of_a_request_that_is_open_again(db):
+    got = []
+
+    async def receiver(scope, receive, send):
+        got.append(json.loads(await Request(scope, receive).body()))
+        await Response(status_code=204)(scope, receive, send)
+
+    def approve_and_take_back(change):
+        decisions.take_back(change, requests.settle(change, request, "approved", None, "maria"))
+
+    async with listening(receiver) as url, serving(db, webhook_url=url, webhook_secret="s") as server:
+        (request,) = (await server.run("ann", "mail my own words")).pending
+        store = server.runner.services.store
+        await store.change(request.run_id, approve_and_take_back, "decision")
+
+        async def is_all_sent():
+            return not await store.db.read(lambda tx: tx.all("SELECT 1 FROM chores"))
+
+        await until(is_all_sent)
+    assert [[each["id"] for each in body["requests"]] for body in got] == [[request.id]] * 2
 
 
 async def test_a_webhook_is_signed_and_sent_again_until_it_is_taken(db, monkeypatch, caplog):

@@ -79,10 +79,8 @@ def _payload(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
         seq=seq,
         types=("request", "decision", "waiting", *ENDED),
     )
-    asked, decided = (
-        {loads(event["data"])["request"] for event in events if event["type"] == type}
-        for type in ("request", "decision")
-    )
+    said = (loads(event["data"]) for event in events if event["type"] in ("request", "decision"))
+    states = {each["request"]: each.get("state", "open") for each in said}
     stop = next(event for event in reversed(events) if event["type"] in ("waiting", *ENDED))
     return {
         "id": f"{run_id}-{seq}",
@@ -95,6 +93,6 @@ def _payload(tx: Tx, run_id: str, seq: int) -> dict[str, Any]:
         "requests": [
             {"id": request.id, "kind": request.kind, "tool": request.tool}
             for request in views.requests_of(tx, run_id)
-            if request.id in asked and request.id not in decided
+            if states.get(request.id) in ("open", "reopened")
         ],
     }
