@@ -11,6 +11,7 @@ from pathlib import Path
 import pexpect
 
 DESK = str(Path(__file__).with_name("desk.py"))
+CHATS = str(Path(__file__).with_name("chats.py"))
 COMMAND = [sys.executable, "-m", "waypost"]
 REFUND = ["refund", {"order_id": "1042", "amount": 100}]
 PATIENCE = 120

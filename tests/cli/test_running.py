@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.support import DESK, REFUND, effects, script
+from tests.cli.support import CHATS, DESK, REFUND, effects, script
 from waypost.cli.output import Screen
 from waypost.cli.progress import Progress
 from waypost.records import Event, moment
@@ -39,6 +39,22 @@ def test_a_key_gives_the_same_run_and_a_thread_waits_for_its_last_run(desk, wait
 
 def test_a_typed_answer_is_printed_as_json(desk):
     assert desk("run", "typed", script(["final_answer", {"title": "坏了"}])).json == {"title": "坏了"}
+
+
+def test_a_chat_graph_prints_its_last_reply_and_its_state_only_as_json(waypost):
+    first = waypost("run", "chat", "hi", "--thread", "t", "--app", CHATS, "--json").json
+    assert [message["content"] for message in first["output"]["messages"]] == ["hi", "You said: hi"]
+    assert waypost("run", "chat", "bye", "--thread", "t", "--app", CHATS).out == "You said: bye\n"
+    assert waypost("show", first["id"], "--output").out == "You said: hi\n"
+    assert waypost("show", first["id"], "--output", "--json").json == first["output"]
+
+
+def test_a_chat_graph_prints_its_structured_response(waypost):
+    assert waypost("run", "typed", "It broke.", "--app", CHATS).json == {"title": "Broken"}
+
+
+def test_a_chat_graph_that_gave_no_reply_prints_its_state(waypost):
+    assert waypost("run", "silent", "hi", "--app", CHATS).json["messages"][0]["content"] == "hi"
 
 
 @pytest.mark.parametrize("data", ["你好\nthere\n".encode(), "\ufeff你好\r\nthere\r\n".encode()])

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import redirect_stdout, suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
@@ -66,10 +66,24 @@ def exit_code(run: Run) -> int:
 
 
 def write_result(run: Run) -> None:
-    if isinstance(run.output, str):
-        output.write(text.prose(run.output))
+    answer = _answer(run.output)
+    if isinstance(answer, str):
+        output.write(text.prose(answer))
     else:
-        output.write_json(run.output)
+        output.write_json(answer)
+
+
+def _answer(result: Any) -> Any:
+    """A state that holds a conversation stands for its answer, as it does when the graph is a team's worker."""
+    if not (isinstance(result, dict) and isinstance(messages := result.get("messages"), list) and messages):
+        return result
+    for name in ("structured_response", "output"):
+        if result.get(name) is not None:
+            return result[name]
+    # Imported here, because the commands that only list things start without LangChain.
+    from waypost.models.text import answer_text
+
+    return (getattr(messages[-1], "type", None) == "ai" and answer_text(messages[-1])) or result
 
 
 async def follow(runner: "AsyncRunner", run: Run, progress: Progress) -> Run:
