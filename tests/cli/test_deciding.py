@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from tests.cli.support import DESK, REFUND, effects, script
+from tests.cli.support import CHATS, DESK, REFUND, effects, script
 
 
 def decision(desk, run):
@@ -137,3 +137,25 @@ def test_a_token_has_groups_only_if_its_role_can_decide(waypost):
     waypost("token", "create", "li", "--group", "finance").refused("role approver")
     waypost("token", "create", "li", "--role", "approver", "--group", "finance", "--group", "财务")
     assert "li (finance, 财务)" in waypost("token", "list").out
+
+
+def test_the_inbox_names_the_arguments_that_can_be_edited(desk, waiting):
+    _, request = waiting("support", script(REFUND), "--user", "ann")
+    waiting("support", script(["pay", {"account": "A", "amount": 600}]), "--user", "bo")
+    listed = desk("inbox", "--user", "ann").out
+    assert "Editable: order_id, amount, note\n" in listed and f"waypost approve {request} --set NAME=VALUE\n" in listed
+    assert "Editable: amount\n" in desk("inbox", "--user", "bo").out
+
+
+@pytest.mark.parametrize(
+    ("workflow", "commands"),
+    [
+        ("approve_or_reject", ["approve ID", "reject ID --reason TEXT"]),
+        ("edit_or_respond", ["approve ID --set NAME=VALUE", "answer ID TEXT"]),
+    ],
+)
+def test_the_inbox_suggests_only_the_decisions_that_a_graph_allows(waypost, workflow, commands):
+    request = waypost("run", workflow, "Mail Ann.", "--app", CHATS, "--json").json["pending"][0]["id"]
+    listed = waypost("inbox").out.replace(request, "ID")
+    assert [line.removeprefix("  waypost ") for line in listed.splitlines() if "  waypost " in line] == commands
+    assert ("Editable" in listed) == ("edit" in workflow)

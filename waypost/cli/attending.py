@@ -4,11 +4,12 @@ import asyncio
 import shlex
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
+from rich.text import Text
 
 from waypost.approvals import USER
 from waypost.cli import output, prompt, text
@@ -24,8 +25,13 @@ if TYPE_CHECKING:
 Begin = Callable[["AsyncRunner"], Awaitable[Run]]
 
 _EXITS = {"completed": Exit.OK, "failed": Exit.FAILED, "cancelled": Exit.FAILED, "waiting": Exit.WAITING}
+_APPROVAL_COMMANDS = {
+    "approve": "approve {}",
+    "edit": "approve {} --set NAME=VALUE",
+    "reject": "reject {} --reason TEXT",
+    "respond": "answer {} TEXT",
+}
 _NEXT = {
-    "approval": ("approve {}", "reject {} --reason TEXT"),
     "question": ("answer {} TEXT", "reject {}"),
     "stuck": ("approve {}", "answer {} GUIDANCE", "reject {}"),
     "unknown_outcome": ("resolve {} happened --result VALUE", "resolve {} retry", "resolve {} abandon"),
@@ -143,7 +149,14 @@ def suggest(screen: Screen, request: Request, setup: Setup) -> None:
     seat = ""
     if seats := request.open_seats:  # The commands are for the first of them.
         seat = f" --by {shlex.quote(request.user or '')}" if seats[0] == USER else f" --group {shlex.quote(seats[0])}"
-    for words in _NEXT[request.kind]:
+    commands: Sequence[str]
+    if request.kind == "approval":
+        commands = [words for name, words in _APPROVAL_COMMANDS.items() if prompt.allows(request, name)]
+    else:
+        commands = _NEXT[request.kind]
+    if prompt.allows(request, "edit"):
+        screen.hang(Text("  Editable: "), Text(", ".join(map(text.word, prompt.editable(request)))))
+    for words in commands:
         screen.say("  ", (setup.command(words.format(request.id) + text.exact(seat)), "cyan"))
 
 

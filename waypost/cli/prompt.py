@@ -96,10 +96,7 @@ async def decide(
 ) -> bool:
     """Ask until the person has decided or left the request, and say whether they decided."""
     describe(screen, request, spaced=spaced)
-    allowed = (request.schema or {}).get(DECISIONS)
-    choices = [each for each in _CHOICES[request.kind] if allowed is None or each in allowed]
-    if "edit" in choices and not (request.schema and _editable(request)):
-        choices.remove("edit")
+    choices = [each for each in _CHOICES[request.kind] if allows(request, each)]
     while True:
         try:
             choice = await _choose(screen, [*choices, "later"])
@@ -144,14 +141,20 @@ async def _carry_out(runner: "AsyncRunner", request: Request, choice: str, scree
     return True
 
 
-def _editable(request: Request) -> list[str]:
+def allows(request: Request, choice: str) -> bool:
+    """Whether a request can be decided in this way. A graph's middleware or an `Approval` may rule some out."""
+    allowed = (request.schema or {}).get(DECISIONS, _CHOICES[request.kind])
+    return choice in allowed and (choice != "edit" or bool(request.schema and editable(request)))
+
+
+def editable(request: Request) -> list[str]:
     names = values.argument_names(request)
     return [name for name in names if request.approval is None or name in request.approval.editable]
 
 
 async def _edit(screen: Screen, request: Request) -> dict[str, Any] | None:
     args = dict(request.args or {})
-    for name in _editable(request):
+    for name in editable(request):
         now = text.line(text.literal(args[name]), 60) if name in args else "not given"
         if said := await ask(screen, f"{text.word(name)} [{now}]:"):
             args = values.with_argument(request, args, name, said)
