@@ -159,3 +159,10 @@ def test_the_inbox_suggests_only_the_decisions_that_a_graph_allows(waypost, work
     listed = waypost("inbox").out.replace(request, "ID")
     assert [line.removeprefix("  waypost ") for line in listed.splitlines() if "  waypost " in line] == commands
     assert ("Editable" in listed) == ("edit" in workflow)
+
+
+def test_someone_with_a_seat_whose_edit_is_refused_is_not_told_to_name_a_group(desk, waiting):
+    _, request = waiting("support", script(["pay", {"account": "A", "amount": 600}]))
+    result = desk("approve", request, "--by", "mo", "--group", "manager", "--set", "account=B")
+    result.refused("only amount")
+    assert "--group" not in result.err

@@ -23,7 +23,7 @@ from waypost.cli import (
     worker,
 )
 from waypost.cli.common import App, Commands, Db, Exit
-from waypost.errors import Forbidden, InvalidInput, WaypostError
+from waypost.errors import InvalidInput, WaypostError
 
 
 def _print_version(is_asked: bool) -> None:
@@ -100,8 +100,6 @@ def _report(error: WaypostError | OSError) -> None:
     from waypost.cli import output, text
 
     said = str(error)
-    if isinstance(error, Forbidden):
-        said += " Give the person with --by NAME, and each of their groups with --group NAME."
     if not isinstance(error, WaypostError):
         where = f"Cannot use {error.filename}" if error.filename else "Cannot read or write"
         said = f"{where}: {error.strerror or error}. Check the path, its permissions and the free space."

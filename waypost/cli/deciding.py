@@ -7,7 +7,7 @@ import typer
 
 from waypost.cli.common import FollowOptions, Json, Setup
 from waypost.cli.lazy import attending, output, prompt, values
-from waypost.errors import InvalidInput
+from waypost.errors import Forbidden, InvalidInput
 
 if TYPE_CHECKING:
     from waypost.records import Request, Run
@@ -109,9 +109,15 @@ def _decide(
         return (await runner.request(request_id)).run_id
 
     async def begin(runner: "AsyncRunner") -> "Run":
-        given = arguments(await runner.request(request_id))
+        request, groups = await runner.request(request_id), options.groups or ()
         decide: Callable[..., Awaitable[Run]] = getattr(runner, verb)
-        return await decide(request_id, by=options.by, groups=options.groups or (), wait=False, **given)
+        try:
+            return await decide(request_id, by=options.by, groups=groups, wait=False, **arguments(request))
+        except Forbidden as error:
+            if request.may_decide(options.by or "", groups):
+                raise
+            advice = "Give the person with --by NAME, and each of their groups with --group NAME."
+            raise Forbidden(f"{error} {advice}") from error
 
     # The code also checks that a decision fits, which a rejection always does.
     need_code = bool(options.named_app) and not (verb == "reject" and options.no_wait)
