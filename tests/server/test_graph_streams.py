@@ -119,4 +119,4 @@ async def test_a_subgraphs_long_conversation_is_streamed_whole_and_not_listed_ag
         inside = [part.data async for part in stream if part.event.startswith("values|inner")]
         assert [each["content"] for each in inside[-1]["messages"]] == [*said, "Hi"]
         events = await server.runner.events((await server.runner.runs())[0].id)
-        assert max(len(each.data.get("refs", ())) for each in events) <= 65
+        assert 0 < max(len(each.payload.refs or ()) for each in events if each.type == "stream") <= 65
