@@ -4,7 +4,13 @@ import json
 from typing import Any, TypedDict
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelCallLimitMiddleware, TodoListMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import (
+    ModelCallLimitMiddleware,
+    TodoListMiddleware,
+    ToolRetryMiddleware,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 
@@ -55,6 +61,21 @@ def with_middleware(pay):
     return create_agent(model(todos, named("pay", to="ann"), "Paid."), [pay], middleware=middleware)
 
 
+def with_sync_middleware(pay):
+    """As LangChain's docs write it, with no async twins."""
+
+    @wrap_model_call
+    def warm(request, handler):
+        return handler(request.override(model_settings={"temperature": 1}))
+
+    @wrap_tool_call
+    def announce(request, handler):
+        request.runtime.stream_writer(request.tool_call["name"])
+        return handler(request)
+
+    return payer(pay, middleware=[ToolRetryMiddleware(initial_delay=0), warm, announce, TodoListMiddleware()])
+
+
 def deep_agent(pay):
     from deepagents import create_deep_agent
 
@@ -78,7 +99,7 @@ def swarm(pay):
     return create_swarm([desk, payer(pay, name="clerk")], default_active_agent="desk").compile()
 
 
-OUTSIDE = [with_middleware, deep_agent, supervisor, swarm]
+OUTSIDE = [with_middleware, with_sync_middleware, deep_agent, supervisor, swarm]
 
 
 def gist(state):

@@ -22,6 +22,7 @@ from waypost.engine.tasks import Task
 from waypost.patches.interrupts import Answers
 from waypost.patches.own_nodes import OwnNode
 from waypost.patches.shared_commits import is_model_node
+from waypost.patches.sync_middleware import is_sync_only
 
 GRAPH, NODE = "__waypost_graph", "__waypost_node"
 """In `configurable`: the `GraphRun`, and the `NodeRun` whose code is running."""
@@ -171,7 +172,7 @@ def _on_own_strand(proc: Any, task: Task) -> Any:
     """
     if not (isinstance(proc, RunnableSeq) and isinstance(proc.steps[0], RunnableCallable)):
         return proc
-    bound: Any = copy.copy(proc.steps[0])
+    bound: Any = copy.copy(original := proc.steps[0])
     func, afunc = bound.func, bound.afunc
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -179,7 +180,7 @@ def _on_own_strand(proc: Any, task: Task) -> Any:
         return func(*args, **kwargs)
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(afunc, partial) and afunc.func is run_in_executor:
+        if (isinstance(afunc, partial) and afunc.func is run_in_executor) or is_sync_only(original):
             return await task.attempt.services.node_threads.run(partial(call, *args, **kwargs))
         task.own_strand = strand()
         return await afunc(*args, **kwargs)
