@@ -106,7 +106,7 @@ class Request:
         args: What is to be approved, or what was asked.
         reason: What the person reads.
         about: What an approval or a question concerns: "call", "plan", "answer", "question", "interrupt" or "step". For
-            a stuck run it is "limit", "loop", "retries", "task", "undo" or "rule".
+            a stuck run it is "limit", "loop", "retries", "task", "undo", "rule" or "unrecorded".
         state: "open", or how it was settled.
         value: What came with the decision: edited arguments, an answer, a reason or a result.
         schema: The JSON Schema that edited `args`, or an answer, must fit.

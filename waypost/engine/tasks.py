@@ -263,6 +263,10 @@ class Task:
     def has_unaccounted_writes(self) -> bool:
         return bool(self._unreached.owed)
 
+    def expects(self, kind: Kind, name: str) -> bool:
+        """Whether the record has such a step that the code has not come to yet."""
+        return any((each.kind, each.name) == (kind, name) for each in list(self._unreached.entries.values()))
+
     def has_unused_answer(self, step: Step) -> bool:
         """Whether this step's strand had another question next on the record, which a person has decided."""
         own = (each for each in list(self._unreached.entries.values()) if each.strand == step.id.strand)

@@ -35,7 +35,7 @@ from waypost.storage.runs import STEPS
 from waypost.storage.states import Codec
 from waypost.storage.steps import Entry
 from waypost.telemetry.masking import mask_secrets
-from waypost.tools import foreign, named_options
+from waypost.tools import named_options, unrecorded
 from waypost.tools.definition import Tool
 
 INVOKED = "invoked"
@@ -75,7 +75,7 @@ class Definition(ABC):
         references.note_maker()
         loops.install()
         chat_models.install()
-        tool_calls.install(foreign.record)
+        tool_calls.install(unrecorded.record)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

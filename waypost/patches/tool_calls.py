@@ -86,8 +86,7 @@ def _calling_scope(tool: Any, kwargs: dict[str, Any]) -> Scope | None:
     scope = current.get() or (node.scope if node and in_tool.get() is None else None)
     # What a node left running may outlive its attempt, and is stopped with it.
     if scope and scope.task and (scope.task.halt or not scope.task.has_ended or _has_options(scope, tool)):
-        # Release 0.1.0 recorded what such a tool did as its node's own steps.
-        return None if scope.attempt.is_from_first_release and not _has_options(scope, tool) else scope
+        return scope
     bare_threads.refuse_call(tool.name, is_foreign=OPTIONS not in vars(tool))
     if OPTIONS in vars(tool):
         node_scope(f"Calling {tool.name}")[1].check()

@@ -18,6 +18,8 @@ VERSION = "version"
 """The kind of value that holds a nested agent's version. A fork keeps it wherever it is cut."""
 _EARLIER = "SELECT id FROM runs WHERE thread_id = :thread AND position < :position"
 _GIVEN = ("input", "version", "configurable", branches.CONFIG_VALUE, branches.START_VALUE)
+_ASKED_AFRESH = ("call", "limit", "step", "wait", "unrecorded")
+"""What the requests are about that a fork does not keep."""
 _ENCLOSING = ("child", "graph", "subtask", "saga", "question")
 """The steps that a fork keeps though they had not ended, since others are found through them."""
 
@@ -59,7 +61,7 @@ def fork(run: RunTx, parent: Row, cut: int) -> None:
     decided = [
         row | {"run_id": run.id, "id": request_id(run.id, row["key"], row["kind"], row["attempt"])}
         for row in _rows(tx, parent, "requests", "run_id = :id")
-        if row["seq"] < cut and row["state"] != "open" and row["about"] not in ("call", "limit", "step", "wait")
+        if row["seq"] < cut and row["state"] != "open" and row["about"] not in _ASKED_AFRESH
     ]
     insert(tx, {"requests": decided})
 

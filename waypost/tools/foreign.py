@@ -92,33 +92,21 @@ def recorded_as(original: BaseTool) -> Tool:
     return vars(original).get(PASSES_THROUGH) or as_tool(original)
 
 
-def record(
-    scope: Scope,
-    tool: BaseTool,
-    given: Input,
-    args: dict[str, Any],
-    configured: dict[str, Any],
-    id: str | None,
-    make: Callable[[Input], Awaitable[Any]],
-) -> Awaitable[Any]:
-    return ForeignCall(tool, given, args, id, make, configured).step(scope)
-
-
 @dataclass(frozen=True)
 class ForeignCall:
     """`given` is the tool's input, and `args` the part of it that is not injected. `make` runs the tool on an input."""
 
     original: BaseTool
-    given: str | dict[str, Any]
+    given: Input
     args: dict[str, Any]
-    call_id: str | None
-    make: Callable[[str | dict[str, Any]], Awaitable[Any]]
     configured: dict[str, Any]
     """What its caller added to `configurable`, which sets two calls apart as their arguments do."""
+    call_id: str | None
+    make: Callable[[Input], Awaitable[Any]]
 
     def step(self, scope: Scope) -> Awaitable[Any]:
         tool = named_options.applied(scope, as_tool(self.original))
-        known_by = of_value([self.args, self.configured]).digest if self._has_more else self._stored_args
+        known_by = of_value([self.args, self.configured]).digest if self._has_more else self.stored_args
         return from_nodes.as_step(scope, tool, known_by, lambda inner, step: self._result(inner, tool, step))
 
     @property
@@ -131,13 +119,13 @@ class ForeignCall:
         return bool(self.configured)
 
     @cached_property
-    def _stored_args(self) -> dict[str, Any]:
+    def stored_args(self) -> dict[str, Any]:
         stored: dict[str, Any] = shown(self.args)
         return stored
 
     async def _result(self, scope: Scope, tool: Tool, step: Step) -> Any:
         try:
-            call = await propose(scope, tool, self._stored_args, step.id)
+            call = await propose(scope, tool, self.stored_args, step.id)
         except InvalidInput as error:
             return self._refusal(InvalidInput(f"The arguments do not fit {tool.name}: {error}."))
         has_run = False
@@ -154,7 +142,7 @@ class ForeignCall:
             raise outcome.live[0] if outcome.live else failures.rebuilt(outcome.detail["error"])
         if outcome.state != "done":
             return self._refusal(from_nodes.as_error(tool, outcome))
-        result = outcome.live[0] if outcome.live else self._recalled(scope, outcome)
+        result = outcome.live[0] if outcome.live else self.recalled(scope, outcome)
         if outcome.detail.get("is_raised"):
             raise ParentCommand(result)
         if outcome.note and isinstance(result, ToolMessage) and isinstance(result.content, str):
@@ -217,7 +205,7 @@ class ForeignCall:
                 return ending
             detail = {"error": failures.stored(error), "broke_in": attempt.journal.fence if how != ending.how else None}
             return replace(ending, how=how, detail=detail, live=(error,))
-        value, kept = self._stored(scope, result) if has_run else (result, {})
+        value, kept = self.stored(scope, result) if has_run else (result, {})
         ending = invoking.returned(value, tool, began)
         return replace(
             ending,
@@ -226,14 +214,14 @@ class ForeignCall:
             is_reusable="value" not in kept and "lost" not in kept,
         )
 
-    def _input(self, args: dict[str, Any]) -> str | dict[str, Any]:
+    def _input(self, args: dict[str, Any]) -> Input:
         """The input as it was given, with whatever a person changed."""
-        changed = {name: value for name, value in args.items() if self._stored_args.get(name, ...) != value}
+        changed = {name: value for name, value in args.items() if self.stored_args.get(name, ...) != value}
         if isinstance(self.given, str):
             return args if changed else self.given
         return {name: value for name, value in self.given.items() if name in args or name not in self.args} | changed
 
-    def _stored(self, scope: Scope, result: Any) -> tuple[Any, dict[str, Any]]:
+    def stored(self, scope: Scope, result: Any) -> tuple[Any, dict[str, Any]]:
         """What people see of a result, and whatever more it takes to give it back whole."""
         if type(result) is str:
             return result, {}
@@ -254,7 +242,7 @@ class ForeignCall:
         own = {"name": self.original.name, "tool_call_id": self.call_id}
         return result == _BARE.model_copy(update=own | {"content": result.content, "status": result.status})
 
-    def _recalled(self, scope: Scope, outcome: Outcome) -> Any:
+    def recalled(self, scope: Scope, outcome: Outcome) -> Any:
         detail = outcome.detail
         if "lost" in detail:
             raise Failed(

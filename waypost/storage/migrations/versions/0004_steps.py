@@ -186,13 +186,15 @@ def _convert_rows() -> None:
     connection.execute(nested, {"task": "%:%", "worker": "%/%#%"})
     names = f"run_id thread_id key kind name state started_at settled_seq seconds {_TEXT} {_FLAGS}".split()
     insert = text(f"INSERT INTO steps ({', '.join(names)}) VALUES ({', '.join(f':{name}' for name in names)})")
-    for run in connection.execute(text("SELECT id, thread_id, created_at, fork, title FROM runs")).mappings().all():
+    for run in connection.execute(text("SELECT * FROM runs")).mappings().all():
         blank = dict.fromkeys(names) | dict.fromkeys(_FLAGS.split(), 0) | {"is_current": 1}
         blank |= {"run_id": run["id"], "thread_id": run["thread_id"], "started_at": run["created_at"]}
         if steps := [blank | step for step in _steps_of(run)]:
             connection.execute(insert, steps)
         _keep_values_in_decisions(run["id"])
         _fill_words(run)
+        if run["status"] not in ("completed", "cancelled"):
+            _note_where_left(run)
 
 
 def _rows(table: str, run_id: str, columns: str = "*") -> Any:
@@ -300,6 +302,15 @@ def _questions(asked: Any) -> Iterator[Step]:
             digest = hashlib.blake2b(value, digest_size=6).hexdigest()
             found[row["key"]] = step | {"key": row["key"], "place": row["key"].rpartition("?")[0], "digest": digest}
     yield from found.values()
+
+
+def _note_where_left(run: Any) -> None:
+    """Store the run's last checkpoint, and whether the nodes after it were cut off. See `tools/unrecorded.py`."""
+    connection, which = op.get_bind(), {"id": run["id"], "thread": run["thread_id"]}
+    last = connection.scalar(text("SELECT MAX(id) FROM checkpoints WHERE thread_id = :thread AND run_id = :id"), which)
+    moves = "SELECT type FROM events WHERE run_id = :id AND type IN ('running', 'waiting', 'paused') ORDER BY seq DESC"
+    data = json.dumps([last or "", connection.scalar(text(moves), which) == "running"]).encode()
+    connection.execute(text("INSERT INTO run_values VALUES (:id, 'left_at', 0, :data)"), which | {"data": data})
 
 
 def _fill_words(run: Any) -> None:

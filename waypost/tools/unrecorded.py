@@ -1,0 +1,63 @@
+"""LangChain tools in a run that release 0.1.0 began. It recorded no call to them, and so may have made any.
+
+What such a tool did through Waypost is on the record as its node's own steps. So in a node that 0.1.0 has been in, the
+tool runs as part of the node. If its call may be a repeat, a person is asked first.
+"""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from waypost.engine.control_flow import Failed
+from waypost.engine.fingerprints import of_value
+from waypost.engine.scope import Scope
+from waypost.plain import loads
+from waypost.storage import requests
+from waypost.storage.requests import Ask
+from waypost.tools import named_options
+from waypost.tools.admission import Outcome
+from waypost.tools.foreign import ForeignCall, as_tool
+
+
+def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
+    """Make a call to a LangChain tool, on the record wherever it can be. `parts` are those of a `ForeignCall`."""
+    call, attempt, task = ForeignCall(*parts), scope.attempt, scope.task
+    if not attempt.is_from_first_release or task is None:
+        return call.step(scope)
+    tool = named_options.applied(scope, as_tool(call.original))
+    last_checkpoint, was_cut_off = loads(attempt.values.get("left_at")) or ("", False)
+    is_old_node = not attempt.replayed and (scope.within or "") <= last_checkpoint != ""
+    if tool.is_wrapped or tool.approval or not (is_old_node or attempt.is_copy):
+        return call.step(scope)
+    if not is_old_node and task.expects("tool", tool.name):
+        return call.step(scope)
+    tool.check_roles(attempt.roles)
+    if tool.effect == "read" or (is_old_node and not was_cut_off):
+        return call.make(call.given)
+    step = scope.reach("value", tool.name, of_value(call.args))
+
+    async def made_once() -> Any:
+        if (kept := await task.run(step, _settled(scope.inside(step), call, step.key))) is not None:
+            return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
+        result = await call.make(call.given)
+        scope.keep(step.key, call.stored(scope, result), "result")
+        return result
+
+    return made_once()
+
+
+async def _settled(scope: Scope, call: ForeignCall, key: str) -> Any:
+    """The call's stored result, or one that a person gives. None if they allow the call."""
+    if kept := await scope.kept(key):
+        return kept
+    said = f"Release 0.1.0 recorded no call to {call.original.name}"
+    if scope.attempt.replayed:
+        raise Failed(f'{said}, so a replay would make it again. If it only reads, give it {{"effect": "read"}}.')
+    reason = f"{said}, and may have made this one. If it did, answer with the result. To make it now, approve."
+    asked = Ask(key, "stuck", "unrecorded", reason, scope.worker, args=call.stored_args)
+    request = await scope.decision(asked)
+    if request.state == "answered":
+        return request.value, {}
+    await scope.attempt.commit(lambda run: requests.spend(run, request), "request")  # After a kill, it asks again.
+    if request.state != "approved":
+        raise Failed(f"{request.decided_by or 'A person'} did not allow the call to {call.original.name}.")
+    return None
