@@ -2,6 +2,7 @@
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
@@ -136,9 +137,14 @@ def test_a_call_is_priced_at_its_service_tier(runner):
     assert cost(service_tier="priority") > cost() > 0
 
 
-def test_a_replay_calls_no_model_and_says_how_a_prompt_has_changed(runner):
-    model = ScriptedModel(["Hello."])
-    run = runner.run(Workflow("w", create_agent(model, system_prompt="Be brief.")), "Hi")
+@pytest.mark.parametrize("middleware", [[], [ModelRetryMiddleware()]])
+def test_once_a_prompt_has_changed_a_replay_says_how_and_a_fork_keeps_its_turns(runner, middleware):
+    def run_with(prompt, reply):
+        graph = create_agent(ScriptedModel([reply]), system_prompt=prompt, middleware=middleware)
+        return runner.run(Workflow("w", graph), "Hi")
+
+    run = run_with("Be brief.", "Hello.")
     assert runner.replay(run.id, allow_nodes=True).ok
-    runner.run(Workflow("w", create_agent(ScriptedModel(["Hello."]), system_prompt="Be curt.")), "Hi")
-    assert "curt" in str(runner.replay(run.id, allow_nodes=True).difference) and len(model.prompts) == 1
+    run_with("Be curt.", "What?")  # Its model has no reply left.
+    assert "curt" in str(runner.replay(run.id, allow_nodes=True).difference)
+    assert runner.fork(run.id, at=1, allow_nodes=True).result()["messages"][-1].text == "Hello."

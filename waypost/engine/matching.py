@@ -37,7 +37,7 @@ class Unreached:
             self.owed.pop(key, None)
 
     def candidates(
-        self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, or_next: bool, strand: str | None
+        self, kind: Kind, name: str, input: Fingerprint, is_unordered: bool, or_next: bool, strand: str | None
     ) -> Iterator[Entry]:
         """The recorded steps that this one may be, the likeliest first."""
         if not self.entries:
@@ -45,18 +45,18 @@ class Unreached:
         # Release 0.1.0 stored no name for a model's call, and no digest for a nested agent's.
         same = (self._by_content[kind, input.digest], self._by_content[kind, None])
         equal = (each for each in chain(*same) if each.name in (name, ""))
-        if first := next(equal, None) or self._similar(kind, name, input, is_concurrent, strand):
+        if first := next(equal, None) or self._similar(kind, name, input, is_unordered, strand):
             yield first
             yield from equal
         if or_next:
             yield from (each for each in self.entries.values() if (each.kind, each.name) == (kind, name))
 
     def _similar(
-        self, kind: Kind, name: str, input: Fingerprint, is_concurrent: bool, strand: str | None
+        self, kind: Kind, name: str, input: Fingerprint, is_unordered: bool, strand: str | None
     ) -> Entry | None:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
-            return None if is_concurrent else entry  # A graph is named by its nodes, which a deploy may change.
+            return None if is_unordered else entry  # A graph is named by its nodes, which a deploy may change.
         timed = [each for each in others if each.clock and each.name == name and input.masked]
         # Another strand may be working on its own day or hour, and a person's answer is for the day that was shown.
         unit: Unit = "minute" if kind == "question" else "day"
@@ -67,4 +67,4 @@ class Unreached:
             tied = [(score[1], each) for score, each in scored if score and score[0] == best]
             return tied[0][1] if len(tied) == 1 or not any(overlapped for overlapped, _ in tied) else None
         # A fork keeps its turns though their prompts have changed, and a replay says how they have.
-        return next(iter(others), None) if kind == "model" and self._is_copy and not is_concurrent else None
+        return next(iter(others), None) if kind == "model" and self._is_copy and not is_unordered else None

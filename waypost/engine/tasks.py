@@ -135,7 +135,9 @@ class Task:
         kind, name = what.kind, what.name
         with self._lock:
             is_concurrent = strands.strand() != self.own_strand
-            candidates = partial(self._unreached.candidates, kind, name, input, is_concurrent, or_next)
+            # Each middleware of `create_agent` runs as a coroutine of its own, but one after another.
+            is_unordered = is_concurrent and not (self.is_library_code and not self._in_flight)
+            candidates = partial(self._unreached.candidates, kind, name, input, is_unordered, or_next)
             entry, strand = self._choose(candidates, strands.users_calls() if is_concurrent else [])
             self.check(may_ask=kind == "question")
             self._last_active = time.monotonic()
