@@ -9,6 +9,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain_core.tools import tool
 from langgraph.types import interrupt
+from pydantic import BaseModel
 
 from tests.cli.conftest import waypost
 from tests.foreign.graphs import model, named, one_node, payer, paying
@@ -192,3 +193,35 @@ def test_the_doctor_reports_a_name_that_matches_no_tool(waypost, tmp_path, in_co
     (tmp_path / "waypost.toml").write_text(f"[tools.{in_settings}]\napproval = true\n")
     result = waypost("doctor", "--app", str(app), "--json")
     assert result.code == code and said in next(each["says"] for each in result.json if each["part"] == "tools")
+
+
+class Bill(BaseModel):
+    to: str
+    cents: int = 100
+
+
+@pytest.mark.parametrize(("edit", "paid"), [(None, ("ann", 5)), ({"to": "ann", "cents": 7}, ("ann", 7))])
+def test_code_may_give_a_tool_an_instance_of_its_schema(runner, edit, paid):
+    made = []
+    pay = tool("pay", description="Pay.", args_schema=Bill)(lambda to, cents: made.append((to, cents)))
+    run = runner.run(one_node(lambda: pay.invoke(Bill(to="ann", cents=5)), tools={"pay": {"approval": True}}), {})
+    assert [each.args for each in run.pending] == [{"to": "ann", "cents": 5}]
+    assert (runner.approve(run.pending[0].id, args=edit).status, made) == ("completed", [paid])
+
+
+def test_a_tool_with_no_parameters_ignores_its_input(runner):
+    ping = tool("ping", description="Ping.")(lambda: "Pong.")
+    assert runner.run(one_node(lambda: ping.invoke(None)), {}).result() == {"found": "Pong."}
+
+
+def test_a_tools_schema_may_allow_any_value_with_true(runner):
+    schema = {"type": "object", "properties": {"to": True}}
+    pay = tool("pay", description="Pay.", args_schema=schema)(lambda to: f"Paid {to}.")
+    assert runner.run(Workflow("w", payer(pay)), "Go.").messages[2].text == "Paid ann."
+
+
+def test_a_runtime_that_is_injected_by_its_name_is_no_argument_of_the_call(runner):
+    pay = tool("pay", description="Pay.")(lambda to, runtime: f"Paid {to} in {runtime.tool_call_id}.")
+    (request,) = runner.run(Workflow("w", payer(pay), tools={"pay": {"approval": True}}), "Go.").pending
+    assert request.args == {"to": "ann"}
+    assert runner.approve(request.id).messages[2].text == "Paid ann in call_pay."

@@ -1,12 +1,14 @@
 """Hooks in LangChain's tools, so that a call from a workflow's own code is a step of its run."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial, wraps
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools.base import _DirectlyInjectedToolArg
+from langchain_core.utils.pydantic import is_basemodel_instance
 
 from waypost.engine import bare_threads
 from waypost.engine.attempt import under_way
@@ -15,7 +17,8 @@ from waypost.engine.scope import Scope, current, in_tool, node_scope
 from waypost.errors import Forbidden
 from waypost.patches.nodes import NODE
 
-Input = str | dict[str, Any]
+Input = Any
+"""Arguments by name, an instance of the tool's schema, or the value of its only parameter."""
 Record = Callable[
     [Scope, BaseTool, Input, dict[str, Any], dict[str, Any], str | None, Callable[[Input], Awaitable[Any]]],
     Awaitable[Any],
@@ -117,9 +120,17 @@ def _added_to(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def by_name(tool: BaseTool, given: Input) -> Mapping[str, Any]:
+    if isinstance(given, Mapping):
+        return given
+    return dict(given) if is_basemodel_instance(given) else {next(iter(tool.args), "input"): given}
+
+
 def _own_args(tool: Any, given: Input) -> dict[str, Any]:
-    if isinstance(given, str):
-        return {next(iter(tool.args), "input"): given}
+    # LangGraph also injects its runtime where LangChain sees no injection, such as a bare `runtime` parameter.
+    given = {
+        name: each for name, each in by_name(tool, given).items() if not isinstance(each, _DirectlyInjectedToolArg)
+    }
     args: dict[str, Any] = tool._filter_injected_args(given)
     # LangChain hides these names too, and a model may have used one.
     return args | {name: given[name] for name in given.keys() - args.keys() if name in tool.args}

@@ -26,7 +26,7 @@ from waypost.engine.scope import Scope, current
 from waypost.engine.tasks import Step
 from waypost.errors import InvalidInput, describe
 from waypost.patches.library_tools import stays_in_state
-from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input
+from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, by_name
 from waypost.plain import as_text, plain, shown
 from waypost.tools import from_nodes, invoking, named_options
 from waypost.tools.admission import Begun, Call, Outcome
@@ -46,7 +46,11 @@ class _OwnParameters:
     def __init__(self, original: BaseTool) -> None:
         described = original.tool_call_schema
         self._model = described if isinstance(described, type) and issubclass(described, BaseModel) else None
-        self._defaults = {name: part["default"] for name, part in original.args.items() if "default" in part}
+        self._defaults = {
+            name: part["default"]
+            for name, part in original.args.items()
+            if isinstance(part, dict) and "default" in part
+        }
         self.schema: dict[str, Any] = {"type": "object", "properties": {}}
         with suppress(Exception):  # A tool that only code calls may have parameters that no schema describes.
             self.schema = plain(convert_to_openai_function(original)["parameters"])
@@ -217,9 +221,10 @@ class ForeignCall:
     def _input(self, args: dict[str, Any]) -> Input:
         """The input as it was given, with whatever a person changed."""
         changed = {name: value for name, value in args.items() if self.stored_args.get(name, ...) != value}
-        if isinstance(self.given, str):
-            return args if changed else self.given
-        return {name: value for name, value in self.given.items() if name in args or name not in self.args} | changed
+        if args == self.stored_args and not isinstance(self.given, Mapping):
+            return self.given
+        given = by_name(self.original, self.given)
+        return {name: value for name, value in given.items() if name in args or name not in self.args} | changed
 
     def stored(self, scope: Scope, result: Any) -> tuple[Any, dict[str, Any]]:
         """What people see of a result, and whatever more it takes to give it back whole."""
