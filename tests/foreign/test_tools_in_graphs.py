@@ -1,5 +1,6 @@
 """A graph's own LangChain tools behave as under LangGraph, are on the record, and take options by name."""
 
+import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from tests.cli.conftest import waypost
 from tests.foreign.graphs import model, named, one_node, payer, paying
 from waypost import Agent, InvalidInput, Runner, Settings, Workflow
+from waypost import tool as waypost_tool
 from waypost.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.soak_on_postgres
@@ -225,3 +227,14 @@ def test_a_runtime_that_is_injected_by_its_name_is_no_argument_of_the_call(runne
     (request,) = runner.run(Workflow("w", payer(pay), tools={"pay": {"approval": True}}), "Go.").pending
     assert request.args == {"to": "ann"}
     assert runner.approve(request.id).messages[2].text == "Paid ann in call_pay."
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_waypost_tool_in_a_graph_may_have_parameters_that_langchain_uses_itself(runner, is_async):
+    def deploy(config: str = "", run_manager: str = "") -> str:
+        """Deploy."""
+        return f"{config} by {run_manager}"
+
+    made, args = waypost_tool(deploy).as_langchain(), {"config": "staging", "run_manager": "ann"}
+    flow = one_node(lambda: asyncio.run(made.ainvoke(args)) if is_async else made.invoke(args))
+    assert runner.run(flow, {}).result() == {"found": "staging by ann"}

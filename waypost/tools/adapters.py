@@ -59,6 +59,16 @@ def _content(result: Any) -> str | list[Any]:
     return [{"type": "text", "text": text}, *attached] if attached else as_text(result)
 
 
+class _PassThrough(StructuredTool):
+    """Hands on every argument. `StructuredTool` keeps those named `config` and `run_manager` for itself."""
+
+    def _run(self, /, *given: Any, **args: Any) -> Any:
+        return cast(Any, self.func)(*given, **args)
+
+    async def _arun(self, /, *given: Any, **args: Any) -> Any:
+        return await cast(Any, self.coroutine)(*given, **args)
+
+
 def to_langchain(tool: Tool) -> BaseTool:
     if tool.original is not None:
         # The tool itself, so that it keeps all of its features. A workflow finds its options on it.
@@ -81,7 +91,7 @@ def to_langchain(tool: Tool) -> BaseTool:
         with told_to_the_model():
             return _content(await tool.ainvoke(args))
 
-    made = StructuredTool(
+    made = _PassThrough(
         name=wire_name(tool.name),
         description=tool.description,
         args_schema=tool.parameters.schema,
