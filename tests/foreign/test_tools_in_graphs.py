@@ -238,3 +238,24 @@ def test_a_waypost_tool_in_a_graph_may_have_parameters_that_langchain_uses_itsel
     made, args = waypost_tool(deploy).as_langchain(), {"config": "staging", "run_manager": "ann"}
     flow = one_node(lambda: asyncio.run(made.ainvoke(args)) if is_async else made.invoke(args))
     assert runner.run(flow, {}).result() == {"found": "staging by ann"}
+
+
+def test_a_node_that_runs_again_finds_the_data_in_the_error_that_it_caught(runner):
+    class Declined(Exception):
+        def __init__(self, response):
+            super().__init__(["card"], "declined")
+            self.response, self.loop = response, []
+            self.loop.append(self.loop)
+
+    def decline(to):
+        raise Declined({"Error": {"Code": 51, "Why": ["funds"]}, "headers": {"Authorization": "opensesame"}})
+
+    def work():
+        try:
+            paying(decline).invoke("ann")
+        except Declined as error:
+            return [interrupt("Another card?"), error.args, error.response]
+
+    run = runner.answer(runner.run(one_node(work), {}).pending[0].id, "No.")
+    response = {"Error": {"Code": 51, "Why": ["funds"]}, "headers": {"Authorization": "[secret]"}}
+    assert run.result() == {"found": ["No.", (["card"], "declined"), response]}

@@ -13,10 +13,12 @@ from waypost.plain import shorten, storable
 from waypost.storage import requests, steps
 from waypost.storage.runs import RunTx
 from waypost.storage.steps import Entry, Identity
+from waypost.telemetry.credentials import is_named_secret
 from waypost.telemetry.masking import mask_secrets
 
 _BLAME = "_waypost_blame"
 MAX_TEXT = 20_000
+MAX_DEPTH = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def causes(error: BaseException | None, *, and_context: bool) -> Iterator[BaseEx
 
 
 def stored(error: BaseException) -> dict[str, Any]:
-    """An error as plain data: the names of its classes, its text, and those of its attributes that are simple."""
+    """An error as plain data: the names of its classes, its text, and those of its attributes that are plain data."""
     found = blame_of(error)
     data: dict[str, Any] = {
         "classes": [[cls.__module__, cls.__qualname__] for cls in type(error).__mro__],
@@ -136,10 +138,19 @@ def _loaded_class(module: str, name: str) -> type[Exception] | None:
     return found
 
 
-def _is_simple(value: Any) -> bool:
+def _is_simple(value: Any, depth: int = 0) -> bool:
+    if type(value) is list or (type(value) is dict and all(type(name) is str for name in value)):
+        inner = value.values() if type(value) is dict else value
+        return depth < MAX_DEPTH and all(_is_simple(each, depth + 1) for each in inner) and len(repr(value)) <= MAX_TEXT
     return value is None or type(value) in (str, bool, float) or (type(value) is int and abs(value) < 2**63)
 
 
-def _safe(value: Any) -> Any:
-    """An exception's text often quotes a URL or a header, and this is stored."""
+def _safe(value: Any, key: str = "") -> Any:
+    """An exception often quotes a URL or a header, and this is stored. In a dict, a `key` may name a credential."""
+    if isinstance(value, dict):
+        return {_safe(name): _safe(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_safe(each, key) for each in value]
+    if key and value is not None and is_named_secret(key, str(value)):
+        return "[secret]"
     return mask_secrets(shorten(storable(value), MAX_TEXT)) if isinstance(value, str) else value
