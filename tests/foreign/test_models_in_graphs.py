@@ -1,10 +1,13 @@
 """A LangChain chat model that a graph calls by itself is recorded, limited, replayed and streamed."""
 
+from functools import partial
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
@@ -148,3 +151,24 @@ def test_once_a_prompt_has_changed_a_replay_says_how_and_a_fork_keeps_its_turns(
     run_with("Be curt.", "What?")  # Its model has no reply left.
     assert "curt" in str(runner.replay(run.id, allow_nodes=True).difference)
     assert runner.fork(run.id, at=1, allow_nodes=True).result()["messages"][-1].text == "Hello."
+
+
+@pytest.mark.parametrize("way", [*SYNC, *ASYNC])
+def test_a_node_that_reads_a_calls_events_gets_them_again_after_a_pause(runner, server, openai, way):
+    chain, heard = RunnableLambda(lambda _: SYNC[way](openai)), []
+    if way in ASYNC:
+        chain = RunnableLambda(partial(_awaited, ASYNC[way], openai))
+
+    async def node(state):
+        events = [each async for each in chain.astream_events("", include_names=["ChatOpenAI"])]
+        text = "".join(each["data"]["chunk"].text for each in events if each["event"] == "on_chat_model_stream")
+        heard.append((text, events[-1]["data"]["output"].text) if events else None)
+        interrupt("More?")
+
+    run = runner.run(Workflow("w", StateGraph(Found).add_node(node).add_edge(START, "node")), {})
+    runner.answer(run.pending[0].id, "No.").result()
+    assert (heard, len(server.requests)) == ([("你好 there", "你好 there")] * 2, 1)
+
+
+async def _awaited(ask, model, _):
+    return await ask(model)

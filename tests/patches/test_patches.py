@@ -74,6 +74,7 @@ BORROWED = [
     (ToolNode._inject_tool_args, "self tool_call tool_runtime tool"),
     (BaseTool._filter_injected_args, "self tool_input"),
     (BaseChatModel._get_ls_params, "self stop **kwargs"),
+    (BaseChatModel._should_stream, "self * async_api run_manager **kwargs"),
     (_normalize_messages, "messages"),
     (BaseChatModel._convert_input, "self model_input"),
     (_interrupt_id, "ns answered"),

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessageChunk, BaseMessage, message_chunk_to_message
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, message_chunk_to_message
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import ensure_config
 
 from waypost.engine.bridge import Caller
@@ -53,6 +53,28 @@ class _Tokens(BaseCallbackHandler):
     tap_output_iter = tap_output_aiter
 
 
+class _RecordedModel(BaseChatModel):
+    """Gives a recorded reply through LangChain, so that code which reads the call's events or callbacks gets it too."""
+
+    reply: Any
+
+    @classmethod
+    def of(cls, model: Any, reply: BaseMessage) -> "_RecordedModel":
+        same = {name: getattr(model, name) for name in ("callbacks", "tags", "metadata")}
+        is_whole = not isinstance(reply, AIMessage)
+        return cls(reply=reply, name=model.get_name(), cache=False, disable_streaming=is_whole, **same)
+
+    @property
+    def _llm_type(self) -> str:
+        return "recorded"
+
+    def _generate(self, *args: Any, **kwargs: Any) -> ChatResult:
+        return _as_result([self.reply])
+
+    def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
+        yield ChatGenerationChunk(message=_as_chunk(self.reply))
+
+
 @contextmanager
 def _inside_model() -> Iterator[None]:
     """A model that calls another model is recorded as one call."""
@@ -84,6 +106,8 @@ def _recorded(
         return [each.message for each in made[0].generations]
 
     replies = caller.wait_for(call.make(lambda: caller.call(ask)))
+    if not made and model._should_stream(async_api=False, run_manager=run_manager, **kwargs):
+        _generate(_RecordedModel.of(model, replies[0]), messages, stop, run_manager, stream=True)
     return made[0] if made else _as_result(replies)
 
 
@@ -101,6 +125,8 @@ async def _arecorded(
         return [each.message for each in made[0].generations]
 
     replies = await call.make(ask)
+    if not made and model._should_stream(async_api=True, run_manager=run_manager, **kwargs):
+        await _agenerate(_RecordedModel.of(model, replies[0]), messages, stop, run_manager, stream=True)
     return made[0] if made else _as_result(replies)
 
 
@@ -151,7 +177,9 @@ def _recorded_stream(model: Any, /, input: Any, config: Any = None, **kwargs: An
     chunks: list[Any] = []
     with _streaming(call, chunks):
         if recorded := wait_for(call.begin()):
-            yield _as_chunk(recorded[0])
+            with _inside_model():
+                again = list(_stream(_RecordedModel.of(model, recorded[0]), input, config))
+            yield from again
             return
         stream = _stream(model, input, config, **kwargs)
         while True:
@@ -176,7 +204,10 @@ async def _arecorded_stream(model: Any, /, input: Any, config: Any = None, **kwa
             return
         with _streaming(call, chunks):
             if recorded := await call.begin():
-                yield _as_chunk(recorded[0])
+                with _inside_model():
+                    again = [chunk async for chunk in _astream(_RecordedModel.of(model, recorded[0]), input, config)]
+                for chunk in again:
+                    yield chunk
                 return
             while True:
                 with _inside_model():
