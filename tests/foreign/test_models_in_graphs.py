@@ -6,7 +6,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
@@ -172,3 +172,10 @@ def test_a_node_that_reads_a_calls_events_gets_them_again_after_a_pause(runner, 
 
 async def _awaited(ask, model, _):
     return await ask(model)
+
+
+def test_a_prompt_may_hold_an_artifact_that_cannot_be_stored(runner):
+    model, result = ScriptedModel(["Three."]), ToolMessage("3 rows", tool_call_id="1", artifact=iter("abc"))
+    run = runner.run(one_node(lambda: [model.invoke([result]).text, interrupt("More?")]), {})
+    assert run.status == "waiting"
+    assert runner.answer(run.pending[0].id, "No.").result() == {"found": ["Three.", "No."]}

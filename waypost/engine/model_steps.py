@@ -15,7 +15,7 @@ from waypost.engine.control_flow import as_halt
 from waypost.engine.fingerprints import Prompts
 from waypost.engine.scope import Scope, current
 from waypost.engine.tasks import Step
-from waypost.errors import ModelFailed
+from waypost.errors import InvalidInput, ModelFailed
 from waypost.models.choice import Models
 from waypost.models.contract import Prompt, Reply
 from waypost.plain import dumps, plain
@@ -158,7 +158,11 @@ def record(
     scope: Scope, step: Identity, prompt: Prompt, reply: Reply, message: AIMessage, parsed: Any, seconds: float
 ) -> None:
     journal, conversation = scope.attempt.journal, conversation_of(scope)
-    refs = journal.message_refs.refs(prompt.messages)
+    try:
+        refs = journal.message_refs.refs(prompt.messages)
+    except InvalidInput:  # An artifact may be any object, and the model was not shown it.
+        sent = [each.model_copy(update={"artifact": None}) if each.type == "tool" else each for each in prompt.messages]
+        refs = journal.message_refs.refs(sent)
     base, earlier = conversation.last or (None, [])
     if not earlier or refs[: len(earlier)] != earlier:
         base, earlier = None, []
