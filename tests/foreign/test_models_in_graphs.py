@@ -170,6 +170,15 @@ def test_a_node_that_reads_a_calls_events_gets_them_again_after_a_pause(runner, 
     assert (heard, len(server.requests)) == ([("你好 there", "你好 there")] * 2, 1)
 
 
+def test_a_models_own_event_stream_gives_its_text_again_after_a_pause(runner, openai):
+    async def node(state):
+        said = [each["data"]["chunk"].text async for each in openai.astream_events("Hi") if "chunk" in each["data"]]
+        return {"found": ["".join(said), interrupt("More?")]}
+
+    run = runner.run(Workflow("w", StateGraph(Found).add_node(node).add_edge(START, "node")), {})
+    assert runner.answer(run.pending[0].id, "No.").result() == {"found": ["你好 there", "No."]}
+
+
 async def _awaited(ask, model, _):
     return await ask(model)
 

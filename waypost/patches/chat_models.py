@@ -4,7 +4,7 @@ Each hook takes its model by position only, since `model=` is also an option of 
 """
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
 from functools import cache, reduce, wraps
 from operator import add
 from typing import Any, cast
@@ -62,7 +62,9 @@ class _RecordedModel(BaseChatModel):
     def of(cls, model: Any, reply: BaseMessage) -> "_RecordedModel":
         same = {name: getattr(model, name) for name in ("callbacks", "tags", "metadata")}
         is_whole = not isinstance(reply, AIMessage)
-        return cls(reply=reply, name=model.get_name(), cache=False, disable_streaming=is_whole, **same)
+        return cls(
+            reply=reply, name=model.get_name(), cache=False, output_version=None, disable_streaming=is_whole, **same
+        )
 
     @property
     def _llm_type(self) -> str:
@@ -177,47 +179,45 @@ def _recorded_stream(model: Any, /, input: Any, config: Any = None, **kwargs: An
     chunks: list[Any] = []
     with _streaming(call, chunks):
         if recorded := wait_for(call.begin()):
-            with _inside_model():
-                again = list(_stream(_RecordedModel.of(model, recorded[0]), input, config))
-            yield from again
-            return
+            model, kwargs = _RecordedModel.of(model, recorded[0]), {}
         stream = _stream(model, input, config, **kwargs)
         while True:
             with _inside_model():
                 chunk = next(stream, None)
             if chunk is None:
                 break
-            chunks.append(chunk)
-            call.say(chunk)
+            if not recorded:
+                chunks.append(chunk)
+                call.say(chunk)
             yield chunk
-        wait_for(call.end(_whole(chunks)))
+        if not recorded:
+            wait_for(call.end(_whole(chunks)))
 
 
 @wraps(_astream)
 async def _arecorded_stream(model: Any, /, input: Any, config: Any = None, **kwargs: Any) -> AsyncIterator[Any]:
-    call, stream = _streamed_call_of(model, input, config, kwargs), _astream(model, input, config, **kwargs)
-    chunks: list[Any] = []
-    async with aclosing(stream):
-        if call is None:
+    if (call := _streamed_call_of(model, input, config, kwargs)) is None:
+        async with aclosing(_astream(model, input, config, **kwargs)) as stream:
             async for chunk in stream:
                 yield chunk
-            return
+        return
+    chunks: list[Any] = []
+    async with AsyncExitStack() as closing:
         with _streaming(call, chunks):
             if recorded := await call.begin():
-                with _inside_model():
-                    again = [chunk async for chunk in _astream(_RecordedModel.of(model, recorded[0]), input, config)]
-                for chunk in again:
-                    yield chunk
-                return
+                model, kwargs = _RecordedModel.of(model, recorded[0]), {}
+            stream = await closing.enter_async_context(aclosing(_astream(model, input, config, **kwargs)))
             while True:
                 with _inside_model():
                     chunk = await anext(stream, None)
                 if chunk is None:
                     break
-                chunks.append(chunk)
-                call.say(chunk)
+                if not recorded:
+                    chunks.append(chunk)
+                    call.say(chunk)
                 yield chunk
-            await call.end(_whole(chunks))
+            if not recorded:
+                await call.end(_whole(chunks))
 
 
 def _as_result(replies: list[BaseMessage]) -> ChatResult:
