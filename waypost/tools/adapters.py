@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
@@ -36,7 +37,7 @@ class _AsGiven:
             except ValidationError as error:
                 if problems := [each["msg"] for each in error.errors() if each["type"] != "missing"]:
                     raise InvalidInput("; ".join(problems)) from None
-        return Checked(checked.values, checked.canonical, dict(checked.read or args))
+        return replace(checked, raw=dict(checked.read or args))
 
 
 def from_langchain(original: BaseTool) -> Tool:

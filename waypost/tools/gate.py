@@ -13,7 +13,7 @@ from waypost.storage.journal import count_tool_call
 from waypost.storage.requests import Ask
 from waypost.storage.runs import RunTx, searchable
 from waypost.storage.steps import Entry, Identity
-from waypost.tools import repeats, schemas
+from waypost.tools import made_defaults, repeats, schemas
 from waypost.tools.admission import Admission, Arguments, Begun, Call, Edited, Gate, Held, InDoubt, Outcome, Ready
 from waypost.tools.definition import Tool
 from waypost.tools.schemas import Checked
@@ -293,6 +293,9 @@ def _may_have_lost_writes(run: RunTx) -> bool:
 
 
 def _begun(run: RunTx, entry: Entry, checked: Checked) -> Begun:
+    checked = made_defaults.restored(entry, checked)
+    if entry.effect != "read" and (made := made_defaults.to_store(entry, checked)):
+        entry = steps.update(run, entry, detail=dumps(entry.details | made))
     run.emit(payloads.ToolStarted(**entry.named, attempt=entry.attempt), entry.worker)
     count_tool_call(run)
     return Begun(entry, checked)

@@ -35,6 +35,9 @@ class Checked:
     raw: dict[str, Any] | None = None
     read: dict[str, Any] = field(default_factory=dict)
     """The arguments as JSON, with what was sent as text decoded: what `raw` should be made of."""
+    parsed: BaseModel | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The name in `values` of each field of `parsed`."""
 
 
 class Parameters(Protocol):
@@ -70,7 +73,8 @@ class ModelParameters:
         read = arguments.for_pydantic(dict(args), self._marked)
         parsed = self._validate(read, True)
         values = {name: getattr(parsed, own) for own, name in self._names.items()}
-        return Checked(values | (parsed.model_extra or {}), identity.of_record(parsed), read=read)
+        values |= parsed.model_extra or {}
+        return Checked(values, identity.of_record(parsed), read=read, parsed=parsed, names=self._names)
 
     @cached_property
     def _marked(self) -> dict[str, Any]:

@@ -24,7 +24,8 @@ from waypost.records import Reversal
 from waypost.storage import calls, items, requests, reversals, steps
 from waypost.storage.requests import Ask
 from waypost.storage.runs import RunTx
-from waypost.tools import from_nodes
+from waypost.storage.steps import Entry
+from waypost.tools import from_nodes, made_defaults
 from waypost.tools.context import ToolContext
 from waypost.tools.definition import Tool, tool, undoable
 from waypost.tools.execution import known_by, propose
@@ -64,7 +65,9 @@ async def _reverse_one(scope: Scope, due: Reversal) -> bool:
         why = due.reason or f"Its undo, {due.undo}, is not in today's code."
         await _ask(scope, f"{name}:{due.action}", due, f"{why} Reverse it by hand if need be, then approve to go on.")
         return False
-    undoer, args = _undoer(original, due)
+    write = await attempt.read(lambda tx: steps.find(tx, *due.place))
+    assert write is not None
+    undoer, args = _undoer(original, due, write)
     for tries in range(2**31):
         step = scope.fixed(f"{name}.{tries}", "tool", undoer.name, known_by(undoer.name, args))
         try:
@@ -96,11 +99,11 @@ async def _ask(scope: Scope, key: str, due: Reversal, why: str) -> bool:
     return request.state == "approved"
 
 
-def _undoer(original: Tool, due: Reversal) -> tuple[Tool, dict[str, Any]]:
+def _undoer(original: Tool, due: Reversal, write: Entry) -> tuple[Tool, dict[str, Any]]:
     """The undo as a tool, and its arguments: those of the write, with their defaults, and its result."""
     undo, args, result = original.undo, due.call.args, due.call.result
     assert undo is not None
-    values = partial(_validated, original)
+    values = partial(_validated, original, write)
     if isinstance(undo, Tool):
         given = plain(values(args)), result
         return replace(undo, undo=None), dict(zip(undo.parameters.schema["properties"], given, strict=False))
@@ -117,9 +120,9 @@ def _undoer(original: Tool, due: Reversal) -> tuple[Tool, dict[str, Any]]:
     return made, {"args": args, "result": result}
 
 
-def _validated(original: Tool, args: dict[str, Any]) -> dict[str, Any]:
+def _validated(original: Tool, write: Entry, args: dict[str, Any]) -> dict[str, Any]:
     try:
-        return original.parameters.check(args).values
+        return made_defaults.restored(write, original.parameters.check(args)).values
     except InvalidInput:  # Its parameters have changed since.
         return args
 

@@ -15,7 +15,7 @@ from waypost.storage.journal import LeaseLost
 from waypost.storage.runs import RunTx
 from waypost.storage.steps import Entry
 from waypost.telemetry.masking import mask_secrets
-from waypost.tools import gate
+from waypost.tools import gate, made_defaults
 from waypost.tools.admission import Begun, Call, Outcome
 from waypost.tools.context import ToolContext, Verdict
 from waypost.tools.invoking import Ending, Invoker, consult
@@ -157,7 +157,7 @@ async def _verify(scope: Scope, call: Call, entry: Entry) -> Verdict:
     tool = call.tool
     assert tool.verify is not None
     try:
-        values = tool.parameters.check(entry.args).values
+        values = made_defaults.restored(entry, tool.parameters.check(entry.args)).values
         context = ToolContext.of(scope.attempt, call.step)
         found = await consult(scope.attempt.services, tool.verify, max(tool.timeout or 0, 30), values, context)
     except Exception as error:

@@ -1,0 +1,82 @@
+"""What a `default_factory` makes for a write, such as an id, is made once."""
+
+import dataclasses
+from datetime import UTC, datetime
+from uuid import UUID, uuid4
+
+import pytest
+from pydantic import BaseModel, Field
+
+from waypost import Agent, tool
+from waypost.testing import ScriptedModel, call
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    id: str = dataclasses.field(default_factory=lambda: uuid4().hex)
+
+
+class Stamp(BaseModel, frozen=True):
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class Order(BaseModel):
+    lines: list[Line]
+    id: UUID = Field(default_factory=uuid4)
+    stamp: Stamp = Field(default_factory=Stamp)
+
+
+def ordering(seen, failures=0, **options):
+    @tool(**options)
+    def place(order: Order, reference: UUID = Field(default_factory=uuid4)) -> str:  # noqa: B008
+        """Place an order."""
+        seen.append({"order": order, "reference": reference})
+        if len(seen) <= failures:
+            raise ConnectionError("The reply was lost.")
+        return "Placed."
+
+    model = ScriptedModel([call("place", order={"lines": [{}, {"id": "given"}]}), "Done."], by_turn=True)
+    return Agent("buyer", model=model, tools=[place])
+
+
+@pytest.mark.parametrize("approval", [False, True])
+def test_verify_and_undo_get_the_ids_that_the_write_got(runner, approval):
+    seen, verified, undone = [], [], []
+
+    def verify(args):
+        verified.append(args)
+        return args in seen
+
+    agent = ordering(seen, 1, verify=verify, undo=lambda args, _: undone.append(args), approval=approval)
+    run = runner.run(agent, "Go.")
+    if approval:
+        runner.approve(run.pending[0].id, args={"order": {"lines": [{}]}})
+    runner.undo(run.id)
+    assert len(seen) == 1 and verified == undone == seen
+
+
+def test_a_retry_by_a_person_sends_the_same_ids(runner):
+    seen = []
+    runner.resolve(runner.run(ordering(seen, 1), "Go.").pending[0].id, "retry")
+    first, second = seen
+    assert first == second and second["order"].model_fields_set == {"lines"}
+
+
+def test_an_undo_that_needs_approval_runs_with_the_ids_that_were_shown(runner):
+    seen, undone = [], []
+
+    @tool(approval=True)
+    def withdraw(args: dict, result: str) -> None:
+        """Withdraw an order."""
+        undone.append(args["reference"])
+
+    (request,) = runner.undo(runner.run(ordering(seen, undo=withdraw), "Go.").id).pending
+    assert runner.approve(request.id).status == "completed"
+    assert undone == [request.args["args"]["reference"]] == [str(seen[0]["reference"])]
+
+
+def test_another_call_gets_other_ids(runner):
+    seen = []
+    for _ in range(2):
+        runner.run(ordering(seen), "Go.")
+    assert seen[0]["reference"] != seen[1]["reference"]

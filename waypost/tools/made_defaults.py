@@ -1,0 +1,63 @@
+"""The ids and times that default factories put in a call's arguments.
+
+Each validation makes new ones. A write stores those that it begins with, so that a retry, its `verify` and its undo
+all mean the same thing.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+from waypost.plain import digest, plain
+from waypost.storage.steps import Entry
+from waypost.tools.schemas import Checked
+
+_SCALARS = (str, int, float, Decimal, UUID, date, time)
+
+
+def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
+    """The details that the entry lacks. Keys go by its arguments, so an edited call gets values of its own."""
+    made = {key: plain(getattr(holder, name)) for key, holder, name in _fields(entry, checked.parsed)}
+    return {"made": made} if made.keys() - entry.details.get("made", {}).keys() else {}
+
+
+def restored(entry: Entry, checked: Checked) -> Checked:
+    """The entry's arguments, as `checked`, with the values that its call first began with."""
+    if checked.parsed is None or not (stored := entry.details.get("made")):
+        return checked
+    parsed = deepcopy(checked.parsed)
+    for key, holder, name in _fields(entry, parsed):
+        if key in stored and plain(fresh := getattr(holder, name)) != stored[key]:
+            with suppress(ValueError, PydanticUserError):  # Its type has changed, or cannot be read from JSON.
+                object.__setattr__(holder, name, TypeAdapter(type(fresh)).validate_python(stored[key]))
+    values = checked.values | {name: getattr(parsed, own) for own, name in checked.names.items()}
+    return replace(checked, values=values, parsed=parsed)
+
+
+def _fields(entry: Entry, value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str]]:
+    """The key, the object and the name of each field that a factory may have filled."""
+    parts: Mapping[Any, Any] = {}
+    made = []
+    if isinstance(value, BaseModel):
+        parts, fields = dict(value), type(value).model_fields
+        made = [name for name in fields.keys() - value.model_fields_set if fields[name].default_factory]
+    elif dataclasses.is_dataclass(value):
+        parts = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+        made = [each.name for each in dataclasses.fields(value) if each.default_factory is not dataclasses.MISSING]
+    elif isinstance(value, Mapping):
+        parts = value
+    elif isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    for name, part in parts.items():
+        if not isinstance(part, _SCALARS):
+            yield from _fields(entry, part, (*path, str(name)))
+        elif name in made:
+            yield digest(entry.input, *path, name, size=8), value, name
