@@ -166,3 +166,10 @@ def test_someone_with_a_seat_whose_edit_is_refused_is_not_told_to_name_a_group(d
     result = desk("approve", request, "--by", "mo", "--group", "manager", "--set", "account=B")
     result.refused("only amount")
     assert "--group" not in result.err
+
+
+def test_the_inbox_of_a_group_suggests_commands_for_that_group(desk, waiting):
+    _, request = waiting("support", script(["pay", {"account": "A", "amount": 600}]))
+    assert f"waypost approve {request} --group manager\n" in desk("inbox").out
+    listed = desk("inbox", "--by", "li", "--group", "财务 部").out
+    assert f"waypost approve {request} --by li --group '财务 部'\n" in listed

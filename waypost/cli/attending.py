@@ -145,9 +145,11 @@ def conclude(
             screen.say(status, ".")
 
 
-def suggest(screen: Screen, request: Request, setup: Setup) -> None:
-    seat = ""
-    if seats := request.open_seats:  # The commands are for the first of them.
+def suggest(screen: Screen, request: Request, setup: Setup, by: str | None = None, groups: Sequence[str] = ()) -> None:
+    """Give the commands for this person, or else for the first open seat."""
+    seat = f" --by {shlex.quote(by)}" if by else ""
+    seat += "".join(f" --group {shlex.quote(each)}" for each in groups)
+    if not seat and (seats := request.open_seats):
         seat = f" --by {shlex.quote(request.user or '')}" if seats[0] == USER else f" --group {shlex.quote(seats[0])}"
     commands: Sequence[str]
     if request.kind == "approval":

@@ -39,7 +39,7 @@ def inbox(
     screen = output.stdout()
     for request in found:
         prompt.describe(screen, request, with_run=True)
-        attending.suggest(screen, request, setup)
+        attending.suggest(screen, request, setup, by, groups or ())
     return screen.say()
 
 
