@@ -3,9 +3,12 @@
 import asyncio
 import threading
 from contextlib import suppress
+from datetime import date
+from decimal import Decimal
 from functools import partial
 
 import pytest
+from langchain_core.tools import tool as langchain_tool
 from langgraph.types import interrupt
 
 from tests.promises.world import once, until
@@ -320,3 +323,25 @@ def test_an_undo_whose_own_outcome_is_unknown_is_not_made_again_unasked(runner, 
     run = runner.run(flow(work), {})
     (request,) = runner.undo(run.id).pending
     assert "whether an earlier undo of it happened" in request.reason and world.lines() == ["refunded"]
+
+
+@pytest.mark.parametrize("make_tool", [langchain_tool, tool])
+def test_an_undo_given_by_name_gets_validated_arguments_in_a_process_that_made_no_call(db, make_tool):
+    undone = []
+
+    @make_tool
+    def ship(day: date, fee: Decimal = Decimal("1.50")) -> str:
+        """Ship."""
+        return "shipped"
+
+    def unship(args, result):
+        undone.append(args)
+
+    def shipping():
+        return flow(lambda _: ship.invoke({"day": "2030-01-31"}), tools={"ship": {"undo": unship}})
+
+    with Runner(shipping(), db=db) as first:
+        run = first.run("flow", {})
+    with Runner(shipping(), db=db) as second:
+        assert second.undo(run.id).status == "completed"
+    assert undone == [{"day": date(2030, 1, 31), "fee": Decimal("1.50")}]

@@ -25,7 +25,7 @@ from waypost.storage import calls, items, requests, reversals, steps
 from waypost.storage.requests import Ask
 from waypost.storage.runs import RunTx
 from waypost.storage.steps import Entry
-from waypost.tools import from_nodes, made_defaults
+from waypost.tools import declared, from_nodes, made_defaults
 from waypost.tools.context import ToolContext
 from waypost.tools.definition import Tool, tool, undoable
 from waypost.tools.execution import known_by, propose
@@ -61,6 +61,8 @@ async def _reverse_one(scope: Scope, due: Reversal) -> bool:
     original = attempt.services.undoable.get((attempt.app, due.undo or ""))
     if original is None and due.undo and (app := attempt.services.apps.get(attempt.app)):
         original = app.code_named(Tool, due.undo, undoable.get(due.undo), attempt.services.apps)
+        if original and original.is_foreign and (in_code := declared.in_code_of(app, original.name)):
+            original = replace(original, parameters=in_code.parameters)  # Options by name come without them.
     if due.action != "undo" or original is None:
         why = due.reason or f"Its undo, {due.undo}, is not in today's code."
         await _ask(scope, f"{name}:{due.action}", due, f"{why} Reverse it by hand if need be, then approve to go on.")
