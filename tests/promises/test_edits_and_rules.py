@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from decimal import Decimal
 from typing import Annotated
 
 import pytest
@@ -140,6 +141,18 @@ def test_an_edited_call_that_expired_is_asked_again_as_edited_and_a_rejected_one
         assert (runner.resume(run.id).status, world.effects) == ("failed", [])
 
 
+def test_a_mistyped_edit_of_a_nodes_call_leaves_its_request_open(runner, world):
+    @tool(approval=True)
+    def pay(amount: Decimal) -> None:
+        world.log(f"charge {amount}")
+
+    (request,) = runner.run(one_node(lambda _: {"paid": pay(Decimal(600))}), {}).pending
+    with pytest.raises(InvalidInput, match="stays open: amount: Input should be a valid decimal"):
+        runner.approve(request.id, args={"amount": "1,000.50"})
+    runner.approve(request.id, args={"amount": "1000.50"})
+    assert world.effects == ["charge 1000.50"]
+
+
 def test_an_edit_that_did_not_fit_is_not_run_by_a_resume_on_its_editors_word(runner, world):
     vendors = {"A-17"}
 
@@ -153,7 +166,12 @@ def test_an_edit_that_did_not_fit_is_not_run_by_a_resume_on_its_editors_word(run
         return "paid"
 
     run = runner.run(one_node(lambda _: {"paid": pay("A-17")}), {})
-    assert runner.approve(run.pending[0].id, args={"account": "B-99"}, **LI).status == "failed"
+    with pytest.raises(InvalidInput, match=r"stays open.*no such vendor"):
+        runner.approve(run.pending[0].id, args={"account": "B-99"}, **LI)
+    vendors.add("B-99")
+    runner.approve(run.pending[0].id, args={"account": "B-99"}, wait=False, **LI)
+    vendors.remove("B-99")
+    assert runner.wait(run.id).status == "failed"
     vendors.add("B-99")
     run = runner.resume(run.id)
     assert world.effects == []

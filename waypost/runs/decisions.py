@@ -1,7 +1,6 @@
 """Deciding a request: once, with a verb that fits its kind, and with a value that fits its schema."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -197,13 +196,17 @@ def _check_open(request: Request) -> None:
 
 
 def _check_value(request: Request, value: Any, definition: "Definition | None") -> None:
+    from waypost.tools import declared
     from waypost.tools.schemas import check_against, without
 
     assert request.schema is not None
     tool = None
     if definition and request.about == "call":
-        with suppress(LookupError):
+        try:
             tool = definition.tool_at(request.worker, request.tool or "")
+        except LookupError:
+            found = declared.in_code_of(definition, request.tool or "")
+            tool = None if found is None or found.is_foreign else found  # LangChain's checks only when it runs.
     if tool and without(tool.parameters.schema, "description") == without(request.schema, "description"):
         tool.parameters.check(value)
     else:
