@@ -297,7 +297,8 @@ def test_a_write_in_doubt_is_undone_once_a_person_says_that_it_happened(runner, 
     pay = tool(lambda amount: 1 / 0, name="pay", undo=lambda args, result: world.log(f"refunded {result}"))
     run = runner.run(flow(pay), {"given": 5})
     (asked,) = runner.undo(run.id).pending
-    assert "Nobody knows whether it happened" in asked.reason
+    assert "Nobody knows whether it happened" in asked.reason and "Resolve that first" in asked.reason
+    assert "by hand" not in asked.reason, "It would then be reversed twice."
     runner.resolve(run.pending[0].id, "happened", result="receipt-1")
     assert runner.approve(asked.id).output["left"] == [] and world.lines() == ["refunded receipt-1"]
 

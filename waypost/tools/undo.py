@@ -65,7 +65,10 @@ async def _reverse_one(scope: Scope, due: Reversal) -> bool:
             original = replace(original, parameters=in_code.parameters)  # Options by name come without them.
     if due.action != "undo" or original is None:
         why = due.reason or f"Its undo, {due.undo}, is not in today's code."
-        await _ask(scope, f"{name}:{due.action}", due, f"{why} Reverse it by hand if need be, then approve to go on.")
+        advice = "Reverse it by hand if need be, then approve to go on."
+        if original and due.call.state in steps.UNSETTLED:
+            advice = "Resolve that first, then approve to go on. If it happened, it is then undone."
+        await _ask(scope, f"{name}:{due.action}", due, f"{why} {advice}")
         return False
     write = await attempt.read(lambda tx: steps.find(tx, *due.place))
     assert write is not None
