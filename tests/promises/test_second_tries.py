@@ -1,6 +1,7 @@
 """Calls that a resume, a fork or an undo comes to again. The models are scripted."""
 
 import asyncio
+import json
 import uuid
 
 import pytest
@@ -93,27 +94,31 @@ def test_a_retry_policy_repeats_that_write_as_under_langgraph(runner):
     assert (run.status, paid) == ("completed", ["ann", "ann"])
 
 
-class NamesItsForm(BaseChatModel):
+class NamesItsOptions(BaseChatModel):
     @property
     def _llm_type(self):
         return "scripted"
 
     def _generate(self, messages, stop=None, run_manager=None, **options):
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(options["response_format"]["name"]))])
+        return ChatResult(generations=[ChatGeneration(message=AIMessage(json.dumps(options)))])
 
 
-def test_one_prompt_with_two_forms_of_reply_is_two_steps(runner):
-    orders = [["topic", "risk"], ["risk", "topic"]]
+@pytest.mark.parametrize(
+    ("option", "values"),
+    [("response_format", [{"name": "topic"}, {"name": "risk"}]), ("temperature", [0.0, 0.9]), ("seed", [0, 1])],
+)
+def test_parallel_calls_with_one_prompt_and_other_options_keep_their_own_replies(runner, option, values):
+    orders = [values, values[::-1]]
 
     async def main(mail):
-        forms = orders.pop()
-        asked = (NamesItsForm().bind(response_format={"name": form}).ainvoke(mail) for form in forms)
-        replies = await asyncio.gather(*asked)
+        replies = await asyncio.gather(
+            *(NamesItsOptions().bind(**{option: each}).ainvoke(mail) for each in orders.pop())
+        )
         interrupt("Go on?")
-        return {form: reply.text for form, reply in zip(forms, replies, strict=True)}
+        return [json.loads(reply.text)[option] for reply in replies]
 
     run = runner.run(Workflow("triage", entrypoint()(main)), "Hello.")
-    assert runner.answer(run.pending[0].id, "yes").output == {"risk": "risk", "topic": "topic"}
+    assert runner.answer(run.pending[0].id, "yes").output == values
 
 
 def test_an_undo_asks_about_a_langchain_write_that_raised(runner):

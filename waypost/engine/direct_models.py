@@ -28,6 +28,8 @@ from waypost.storage.replies import event_of
 _listed_pricer = lru_cache(maxsize=64)(listed_pricer)
 _FORM_OPTIONS = ("response_format", "output_config", "response_json_schema", "response_schema", "format", "tool_choice")
 """How the providers are told the form of a reply. One prompt with two forms is two steps."""
+_SAMPLING = ("ls_temperature", "ls_max_tokens", "ls_stop", "top_p", "top_k", "seed", "reasoning_effort")
+"""These set parallel calls apart. Calls in a row have their order, so a deploy may change these for them."""
 
 
 def calling_scope() -> Scope | None:
@@ -74,6 +76,9 @@ class DirectCall:
         if current.get() is not None:
             offered = [spec["function"]["name"] for spec in self._prompt.tools]
             forms = [_form(options[name]) for name in _FORM_OPTIONS if options.get(name)]
+            if task and not task.is_library_code and strand() != task.own_strand:
+                given = vars(model) | dict(options) | dict(metadata)
+                forms += [[name, shown(given[name])] for name in _SAMPLING if given.get(name) is not None]
             known_by = model_steps.conversation_of(scope).prompts.of(messages, offered, *forms)
             self.step = scope.reach("model", f"{type(model).__name__}:{self._model}", known_by)
 
