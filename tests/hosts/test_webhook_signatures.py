@@ -24,7 +24,8 @@ async def test_a_delivery_verifies_with_its_secret_and_nothing_else_does(db):
     async with listening(receiver) as url, serving(db, webhook_url=url, webhook_secret=SECRET) as server:
         run = await server.run("ann", "hello")
         body, headers = (await until(lambda: got))[0]
-    assert Webhook(SECRET).verify(body, headers)["run_id"] == run.id
+    for secret in (SECRET, SECRET.encode()):
+        assert Webhook(secret).verify(body, headers)["run_id"] == run.id
     for secret, content in ((SECRET, body + b" "), (SECRET.replace("AAE", "BBE"), body)):
         with pytest.raises(WebhookVerificationError):
             Webhook(secret).verify(content, headers)

@@ -27,24 +27,31 @@ class Undelivered(WaypostError):
     """The webhook's receiver did not take it. The message omits the address, which may hold a secret."""
 
 
-def _key(secret: str) -> bytes:
-    """As the standard's libraries have it: a secret with the prefix is base64, and any other is used as it is."""
+def _keys(secret: str) -> list[bytes]:
+    """The standard's libraries decode a secret that is given as text, and use one that is given as bytes as it is."""
     if not secret.startswith(_BASE64_PREFIX):
-        return secret.encode()
+        return [secret.encode()]
     with suppress(ValueError):
         if decoded := base64.b64decode(secret.removeprefix(_BASE64_PREFIX) + "=="):
-            return decoded
+            return [decoded, secret.encode()]
     raise InvalidInput(
         f"The webhook_secret begins with {_BASE64_PREFIX}, but the rest is not base64. "
         f"Make one with: echo {_BASE64_PREFIX}$(openssl rand -base64 32)"
     )
 
 
+def signature(secret: str, id: str, timestamp: str, body: bytes) -> str:
+    """The header's value, which has a signature for each key."""
+    content = f"{id}.{timestamp}.".encode() + body
+    return " ".join(f"v1,{base64.b64encode(hmac.digest(key, content, 'sha256')).decode()}" for key in _keys(secret))
+
+
 class Webhook:
     def __init__(self, db: Database, url: str, secret: str) -> None:
         self._db = db
         self._url = url
-        self._key = _key(secret)
+        self._secret = secret
+        _keys(secret)  # Refuse a bad secret when the server starts.
         self._client = httpx.AsyncClient(timeout=TIMEOUT_SECONDS, follow_redirects=False)
 
     async def deliver(self, run_id: str, seq: int) -> None:
@@ -52,12 +59,11 @@ class Webhook:
         if payload["type"] == "run.waiting" and not payload["requests"]:
             return  # It waits for the items of its map, and each of those is announced with its own requests.
         body, now = dumps(payload).encode(), str(int(time.time()))
-        signature = hmac.digest(self._key, f"{payload['id']}.{now}.".encode() + body, "sha256")
         headers = {
             "content-type": "application/json",
             "webhook-id": payload["id"],
             "webhook-timestamp": now,
-            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+            "webhook-signature": signature(self._secret, payload["id"], now, body),
         }
         try:
             async with self._client.stream("POST", self._url, content=body, headers=headers) as reply:
