@@ -8,9 +8,10 @@ from typing import Annotated
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import tool as langchain_tool
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel
 
 from waypost import Approval, Expired, Forbidden, InvalidInput, ToolError, Workflow, tool
 from waypost.testing import Clock, ScriptedModel, call
@@ -141,12 +142,33 @@ def test_an_edited_call_that_expired_is_asked_again_as_edited_and_a_rejected_one
         assert (runner.resume(run.id).status, world.effects) == ("failed", [])
 
 
-def test_a_mistyped_edit_of_a_nodes_call_leaves_its_request_open(runner, world):
-    @tool(approval=True)
+def paying_once(pay, args, approval):
+    graph = StateGraph(dict).add_node("n", lambda _: {"paid": pay.invoke(args)}).add_edge(START, "n")
+    return Workflow("w", graph, tools={"pay": {"approval": approval}})
+
+
+@pytest.mark.parametrize("make", [tool, langchain_tool])
+def test_a_rule_is_never_asked_about_another_object_than_the_tool_gets(runner, world, make):
+    class Bill(BaseModel):
+        yuan: Annotated[Decimal, AfterValidator(lambda fen: fen / 100)]
+
+    @make
+    def pay(bill: Bill) -> None:
+        """Pay."""
+        world.log(f"charge {bill.yuan}")
+
+    run = runner.run(paying_once(pay, {"bill": Bill(yuan=90_000)}, lambda args: args["bill"].yuan >= 500), {})
+    assert "would reach the tool changed" in run.error and world.effects == []
+
+
+@pytest.mark.parametrize("make", [tool, langchain_tool])
+def test_a_mistyped_edit_of_a_nodes_call_leaves_its_request_open(runner, world, make):
+    @make
     def pay(amount: Decimal) -> None:
+        """Pay."""
         world.log(f"charge {amount}")
 
-    (request,) = runner.run(one_node(lambda _: {"paid": pay(Decimal(600))}), {}).pending
+    (request,) = runner.run(paying_once(pay, {"amount": Decimal(600)}, True), {}).pending
     with pytest.raises(InvalidInput, match="stays open: amount: Input should be a valid decimal"):
         runner.approve(request.id, args={"amount": "1,000.50"})
     runner.approve(request.id, args={"amount": "1000.50"})

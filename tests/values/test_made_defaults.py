@@ -5,9 +5,11 @@ from datetime import UTC, datetime
 from uuid import UUID, uuid4
 
 import pytest
+from langchain.agents import create_agent
+from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel, Field
 
-from waypost import Agent, tool
+from waypost import Agent, Workflow, tool
 from waypost.testing import ScriptedModel, call
 
 
@@ -26,8 +28,7 @@ class Order(BaseModel):
     stamp: Stamp = Field(default_factory=Stamp)
 
 
-def ordering(seen, failures=0, **options):
-    @tool(**options)
+def ordering(seen, failures=0, form="Waypost's", **options):
     def place(order: Order, reference: UUID = Field(default_factory=uuid4)) -> str:  # noqa: B008
         """Place an order."""
         seen.append({"order": order, "reference": reference})
@@ -36,18 +37,21 @@ def ordering(seen, failures=0, **options):
         return "Placed."
 
     model = ScriptedModel([call("place", order={"lines": [{}, {"id": "given"}]}), "Done."], by_turn=True)
-    return Agent("buyer", model=model, tools=[place])
+    if form == "in a graph":
+        return Workflow("buyer", create_agent(model, [place]), tools={"place": options})
+    return Agent("buyer", model=model, tools=[tool(place if form == "Waypost's" else langchain_tool(place), **options)])
 
 
+@pytest.mark.parametrize("form", ["Waypost's", "LangChain's", "in a graph"])
 @pytest.mark.parametrize("approval", [False, True])
-def test_verify_and_undo_get_the_ids_that_the_write_got(runner, approval):
+def test_verify_and_undo_get_the_ids_that_the_write_got(runner, approval, form):
     seen, verified, undone = [], [], []
 
     def verify(args):
         verified.append(args)
         return args in seen
 
-    agent = ordering(seen, 1, verify=verify, undo=lambda args, _: undone.append(args), approval=approval)
+    agent = ordering(seen, 1, form, verify=verify, undo=lambda args, _: undone.append(args), approval=approval)
     run = runner.run(agent, "Go.")
     if approval:
         runner.approve(run.pending[0].id, args={"order": {"lines": [{}]}})

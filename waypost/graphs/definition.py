@@ -15,13 +15,12 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.constants import START
 from langgraph.pregel import Pregel
 
-from waypost.engine import fan_out, nesting
+from waypost.engine import fan_out, nesting, references
 from waypost.engine.attempt import Attempt
 from waypost.engine.bridge import Caller, blocking
 from waypost.engine.scope import Scope, current, current_scope
 from waypost.engine.services import Services, logger
 from waypost.errors import InvalidInput
-from waypost.graphs import references
 from waypost.graphs.auth_user import with_auth_user
 from waypost.nodes.spec import Finished
 from waypost.patches import chat_models, loops, threads, tool_calls

@@ -196,7 +196,7 @@ def _check_open(request: Request) -> None:
 
 
 def _check_value(request: Request, value: Any, definition: "Definition | None") -> None:
-    from waypost.tools import declared
+    from waypost.tools import declared, foreign
     from waypost.tools.schemas import check_against, without
 
     assert request.schema is not None
@@ -205,9 +205,9 @@ def _check_value(request: Request, value: Any, definition: "Definition | None") 
         try:
             tool = definition.tool_at(request.worker, request.tool or "")
         except LookupError:
-            found = declared.in_code_of(definition, request.tool or "")
-            tool = None if found is None or found.is_foreign else found  # LangChain's checks only when it runs.
-    if tool and without(tool.parameters.schema, "description") == without(request.schema, "description"):
-        tool.parameters.check(value)
+            tool = declared.in_code_of(definition, request.tool or "")
+    is_unchanged = tool and without(tool.parameters.schema, "description") == without(request.schema, "description")
+    if tool and is_unchanged and (checker := foreign.checker_of_edits(tool, request.args)):
+        checker.check(value)
     else:
         check_against(request.schema, value)

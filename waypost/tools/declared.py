@@ -2,7 +2,7 @@
 
 from langchain_core.tools import BaseTool
 
-from waypost.graphs import references
+from waypost.engine import references
 from waypost.tools.definition import Tool
 from waypost.tools.foreign import as_tool
 

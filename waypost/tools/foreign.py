@@ -28,13 +28,13 @@ from waypost.errors import InvalidInput, describe
 from waypost.patches.library_tools import stays_in_state
 from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, by_name
 from waypost.plain import as_text, plain, shown
-from waypost.tools import from_nodes, invoking, named_options
+from waypost.tools import arguments, from_nodes, invoking, made_defaults, named_options
 from waypost.tools.admission import Begun, Call, Outcome
 from waypost.tools.context import ToolContext
 from waypost.tools.definition import Tool
 from waypost.tools.execution import propose
 from waypost.tools.invoking import Ending
-from waypost.tools.schemas import Checked, ModelParameters
+from waypost.tools.schemas import Checked, ModelParameters, Parameters
 
 _BARE = ToolMessage("", tool_call_id="")
 _known: dict[int, Tool] = {}
@@ -56,16 +56,16 @@ class _OwnParameters:
             self.schema = plain(convert_to_openai_function(original)["parameters"])
 
     @cached_property
-    def _parser(self) -> ModelParameters | None:
+    def parser(self) -> ModelParameters | None:
         with suppress(Exception):
             return ModelParameters(self._model) if self._model else None
         return None
 
     def check(self, args: Mapping[str, Any]) -> Checked:
         with suppress(InvalidInput):
-            if self._parser:
+            if self.parser:
                 known = {name: value for name, value in args.items() if name in self.schema["properties"]}
-                return self._parser.check(known)
+                return self.parser.check(known)
         return Checked(self._defaults | dict(args), dict(args))
 
 
@@ -86,6 +86,14 @@ def as_tool(original: BaseTool) -> Tool:
         _known[id(original)] = tool
         finalize(original, _known.pop, id(original), None)
     return tool
+
+
+def checker_of_edits(tool: Tool, proposed: Mapping[str, Any]) -> Parameters | None:
+    """What can tell whether an edit of these arguments fits the tool. None if only its schema can."""
+    own = tool.parameters
+    if isinstance(own, _OwnParameters):
+        return own.parser if own.check(proposed).parsed else None
+    return own
 
 
 def recorded_as(original: BaseTool) -> Tool:
@@ -130,6 +138,8 @@ class ForeignCall:
     async def _result(self, scope: Scope, tool: Tool, step: Step) -> Any:
         try:
             call = await propose(scope, tool, self.stored_args, step.id)
+            if callable(tool.approval) or tool.verify or tool.undo:  # These get the arguments by way of JSON.
+                arguments.refuse_changed(self.args, call.proposed.checked.values)
         except InvalidInput as error:
             return self._refusal(InvalidInput(f"The arguments do not fit {tool.name}: {error}."))
         has_run = False
@@ -192,7 +202,7 @@ class ForeignCall:
         def proceed() -> Awaitable[Any]:
             nonlocal has_run
             has_run = True
-            return self.make(self._input(begun.entry.args))
+            return self.make(self._input(begun.entry.args, made_defaults.for_langchain(tool, begun.checked)))
 
         try:
             async with invoking.running(body):
@@ -218,10 +228,10 @@ class ForeignCall:
             is_reusable="value" not in kept and "lost" not in kept,
         )
 
-    def _input(self, args: dict[str, Any]) -> Input:
-        """The input as it was given, with whatever a person changed."""
-        changed = {name: value for name, value in args.items() if self.stored_args.get(name, ...) != value}
-        if args == self.stored_args and not isinstance(self.given, Mapping):
+    def _input(self, args: dict[str, Any], made: dict[str, Any]) -> Input:
+        """The input as it was given, with whatever a person changed and the ids that were `made` for it."""
+        changed = {name: value for name, value in args.items() if self.stored_args.get(name, ...) != value} | made
+        if args == self.stored_args and not made and not isinstance(self.given, Mapping):
             return self.given
         given = by_name(self.original, self.given)
         return {name: value for name, value in given.items() if name in args or name not in self.args} | changed

@@ -18,6 +18,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from waypost.plain import digest, plain
 from waypost.storage.steps import Entry
+from waypost.tools.definition import Tool
 from waypost.tools.schemas import Checked
 
 _SCALARS = (str, int, float, Decimal, UUID, date, time)
@@ -25,7 +26,7 @@ _SCALARS = (str, int, float, Decimal, UUID, date, time)
 
 def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
     """The details that the entry lacks. Keys go by its arguments, so an edited call gets values of its own."""
-    made = {key: plain(getattr(holder, name)) for key, holder, name in _fields(entry, checked.parsed)}
+    made = {_key(entry, path): plain(getattr(holder, name)) for path, holder, name in _fields(checked.parsed)}
     return {"made": made} if made.keys() - entry.details.get("made", {}).keys() else {}
 
 
@@ -34,16 +35,31 @@ def restored(entry: Entry, checked: Checked) -> Checked:
     if checked.parsed is None or not (stored := entry.details.get("made")):
         return checked
     parsed = deepcopy(checked.parsed)
-    for key, holder, name in _fields(entry, parsed):
-        if key in stored and plain(fresh := getattr(holder, name)) != stored[key]:
+    for path, holder, name in _fields(parsed):
+        if (key := _key(entry, path)) in stored and plain(fresh := getattr(holder, name)) != stored[key]:
             with suppress(ValueError, PydanticUserError):  # Its type has changed, or cannot be read from JSON.
                 object.__setattr__(holder, name, TypeAdapter(type(fresh)).validate_python(stored[key]))
     values = checked.values | {name: getattr(parsed, own) for own, name in checked.names.items()}
     return replace(checked, values=values, parsed=parsed)
 
 
-def _fields(entry: Entry, value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, str]]:
-    """The key, the object and the name of each field that a factory may have filled."""
+def for_langchain(tool: Tool, checked: Checked) -> dict[str, Any]:
+    """The arguments to hand a LangChain tool already parsed, since it would make ids of its own for them.
+
+    Its validators may expect what a model sends, so this is done only if something else relies on those ids.
+    """
+    if not (tool.verify or tool.undo or tool.effect == "idempotent"):
+        return {}
+    made = {path[0] for path, _, _ in _fields(checked.parsed)}
+    return {name: deepcopy(checked.values[name]) for own, name in checked.names.items() if own in made}
+
+
+def _key(entry: Entry, path: tuple[str, ...]) -> str:
+    return digest(entry.input, *path, size=8)
+
+
+def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any, str]]:
+    """The path, the object and the name of each field that a factory may have filled."""
     parts: Mapping[Any, Any] = {}
     made = []
     if isinstance(value, BaseModel):
@@ -58,6 +74,6 @@ def _fields(entry: Entry, value: Any, path: tuple[str, ...] = ()) -> Iterator[tu
         parts = dict(enumerate(value))
     for name, part in parts.items():
         if not isinstance(part, _SCALARS):
-            yield from _fields(entry, part, (*path, str(name)))
+            yield from _fields(part, (*path, str(name)))
         elif name in made:
-            yield digest(entry.input, *path, name, size=8), value, name
+            yield (*path, name), value, name
