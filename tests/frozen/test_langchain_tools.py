@@ -3,10 +3,12 @@
 Their database was made once, by running this file with a checkout of that release first on PYTHONPATH.
 """
 
+import asyncio
 import lzma
 import multiprocessing
 import signal
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -105,6 +107,57 @@ def test_a_rejected_call_fails_the_run(runner, paid):
 def test_a_tool_that_waited_for_an_answer_goes_on_with_it(runner, paid):
     run = runner.answer(run_of(runner, "asking").pending[0].id, "yes")
     assert (run.result()["messages"][-1].text, paid) == ("yes: paid asking", ["asking"])
+
+
+def answer_and_die(db, request_id):
+    Runner(*programs(lambda _: die()), db=db).answer(request_id, "yes")
+
+
+def test_a_node_that_was_left_waiting_asks_once_it_has_been_cut_off(old, runner, paid):
+    request = run_of(runner, "asking").pending[0]
+    assert finish(spawn(answer_and_die, old, request.id)) == -signal.SIGKILL
+    (request,) = runner.resume(request.run_id).pending
+    assert (request.about, request.args) == ("unrecorded", {"order": "asking"})
+    assert runner.answer(request.id, "It went through.").result()["messages"][-1].text == "It went through."
+    assert paid == []
+
+
+def test_a_node_that_was_left_waiting_makes_no_call_after_it_caught_a_pause(old, paid):
+    pay = tool("pay", description="Pay.")(lambda order: paid.append(order))
+
+    def careless(_):
+        interrupt("Go?")
+        with suppress(Exception):
+            interrupt("Really?")
+        pay.invoke("later")
+
+    with Runner(flow(noting(careless), noting(lambda _: None), name="later"), db=old) as runner:
+        run = runner.answer(run_of(runner, "later").pending[0].id, "go")
+        assert (run.status, paid) == ("waiting", [])
+        assert (runner.answer(run.pending[0].id, "yes").status, paid) == ("completed", ["later"])
+
+
+def test_an_allowed_call_ends_before_the_run_waits_about_the_one_beside_it(old, paid):
+    asked = []
+
+    @tool
+    async def pay(order: str) -> str:
+        """Pay."""
+        if order == "first":
+            await asyncio.wait(asked[-1:])
+            await asyncio.sleep(0.2)  # Time for a run that does not wait for this call to end without it.
+        paid.append(order)
+        return "paid"
+
+    async def both(_):
+        asked.extend(asyncio.ensure_future(pay.ainvoke(order)) for order in ("first", "second"))
+        return {"notes": await asyncio.gather(*asked[-2:])}
+
+    with Runner(flow(both, name="second"), db=old) as runner:
+        run = runner.resume(run_of(runner, "second").id)
+        for order in ("first", "second"):
+            run = runner.approve(next(each.id for each in run.pending if each.args == {"order": order}))
+        assert (run.status, paid) == ("completed", ["first", "second"])
 
 
 def test_nodes_that_begin_after_the_upgrade_are_on_the_record(runner, paid):

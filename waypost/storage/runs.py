@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from waypost import payloads
@@ -53,6 +54,13 @@ def working_values(tx: Tx, run_id: str) -> dict[str, bytes]:
     """All of a run's values but its output."""
     rows = tx.all("SELECT name, data FROM run_values WHERE run_id = :id AND name <> 'output'", id=run_id)
     return {row["name"]: bytes(row["data"]) for row in rows}
+
+
+def was_cut_off(tx: Tx, run_id: str, since: int) -> bool:
+    """Whether, from this event on, the run has had to go on from a kill or a failure, and not from a wait."""
+    sql = "SELECT type FROM events WHERE run_id = :id AND seq >= :since AND type IN :types ORDER BY seq"
+    moves = tx.all(sql, id=run_id, since=since, types=["running", "waiting", "sleeping", "paused"])
+    return any(before["type"] == after["type"] == "running" for before, after in pairwise(moves))
 
 
 def read_value(tx: Tx, run_id: str, name: str) -> bytes | None:

@@ -10,9 +10,11 @@ from typing import Any
 from waypost.engine.control_flow import Failed
 from waypost.engine.fingerprints import of_value
 from waypost.engine.scope import Scope
+from waypost.engine.tasks import idle
 from waypost.plain import loads
 from waypost.storage import requests
 from waypost.storage.requests import Ask
+from waypost.storage.runs import was_cut_off
 from waypost.tools import named_options
 from waypost.tools.admission import Outcome
 from waypost.tools.foreign import ForeignCall, as_tool
@@ -24,23 +26,30 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
     if not attempt.is_from_first_release or task is None:
         return call.step(scope)
     tool = named_options.applied(scope, as_tool(call.original))
-    last_checkpoint, was_cut_off = loads(attempt.values.get("left_at")) or ("", False)
+    last_checkpoint, last_move = loads(attempt.values.get("left_at")) or ("", 0)
     is_old_node = not attempt.replayed and (scope.within or "") <= last_checkpoint != ""
     if tool.is_wrapped or tool.approval or not (is_old_node or attempt.is_copy):
         return call.step(scope)
     if not is_old_node and task.expects("tool", tool.name):
         return call.step(scope)
     tool.check_roles(attempt.roles)
-    if tool.effect == "read" or (is_old_node and not was_cut_off):
+    if tool.effect == "read":
         return call.make(call.given)
     step = scope.reach("value", tool.name, of_value(call.args))
 
     async def made_once() -> Any:
-        if (kept := await task.run(step, _settled(scope.inside(step), call, step.key))) is not None:
-            return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
-        result = await call.make(call.given)
-        scope.keep(step.key, call.stored(scope, result), "result")
-        return result
+        task.enter(step)  # So the node does not end, nor its run wait, in the middle of the call.
+        try:
+            may_repeat = not is_old_node or await attempt.read(lambda tx: was_cut_off(tx, attempt.run_id, last_move))
+            if may_repeat and (kept := await task.run(step, _settled(scope.inside(step), call, step.key))):
+                return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
+            with idle([step]):  # The steps that the tool makes are the node's own, and must not wait for this one.
+                result = await call.make(call.given)
+            if may_repeat:
+                scope.keep(step.key, call.stored(scope, result), "result")
+            return result
+        finally:
+            task.leave(step)
 
     return made_once()
 

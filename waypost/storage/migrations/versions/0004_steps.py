@@ -305,11 +305,11 @@ def _questions(asked: Any) -> Iterator[Step]:
 
 
 def _note_where_left(run: Any) -> None:
-    """Store the run's last checkpoint, and whether the nodes after it were cut off. See `tools/unrecorded.py`."""
+    """Store the run's last checkpoint, and the event at which it last went on or waited. See `tools/unrecorded.py`."""
     connection, which = op.get_bind(), {"id": run["id"], "thread": run["thread_id"]}
     last = connection.scalar(text("SELECT MAX(id) FROM checkpoints WHERE thread_id = :thread AND run_id = :id"), which)
-    moves = "SELECT type FROM events WHERE run_id = :id AND type IN ('running', 'waiting', 'paused') ORDER BY seq DESC"
-    data = json.dumps([last or "", connection.scalar(text(moves), which) == "running"]).encode()
+    moved = "SELECT MAX(seq) FROM events WHERE run_id = :id AND type IN ('running', 'waiting', 'paused')"
+    data = json.dumps([last or "", connection.scalar(text(moved), which) or 0]).encode()
     connection.execute(text("INSERT INTO run_values VALUES (:id, 'left_at', 0, :data)"), which | {"data": data})
 
 
