@@ -259,3 +259,20 @@ def test_a_node_that_runs_again_finds_the_data_in_the_error_that_it_caught(runne
     run = runner.answer(runner.run(one_node(work), {}).pending[0].id, "No.")
     response = {"Error": {"Code": 51, "Why": ["funds"]}, "headers": {"Authorization": "[secret]"}}
     assert run.result() == {"found": ["No.", (["card"], "declined"), response]}
+
+
+def test_a_recorded_error_keeps_no_credential_that_only_its_name_gives_away(runner):
+    def refuse(to):
+        error = PermissionError("Refused.")
+        error.api_key, error.sent = "opensesame", {"password": {"new": "opensesame"}, "user": {"name": to}}
+        raise error
+
+    def work():
+        try:
+            paying(refuse).invoke("ann")
+        except PermissionError as error:
+            interrupt("Go on?")
+            return [error.api_key, error.sent]
+
+    run = runner.answer(runner.run(one_node(work), {}).pending[0].id, "Yes.")
+    assert run.result() == {"found": ["[secret]", {"password": "[secret]", "user": {"name": "ann"}}]}

@@ -66,7 +66,7 @@ def stored(error: BaseException) -> dict[str, Any]:
         "classes": [[cls.__module__, cls.__qualname__] for cls in type(error).__mro__],
         "text": _safe(str(error)),
         "args": [_safe(each) for each in error.args if _is_simple(each)],
-        "fields": {name: _safe(each) for name, each in vars(error).items() if _is_simple(each)},
+        "fields": {name: _safe(each, name) for name, each in vars(error).items() if _is_simple(each)},
         "failed": sorted(found.failed),
         "handlers": sorted(found.handlers),
     }
@@ -146,11 +146,11 @@ def _is_simple(value: Any, depth: int = 0) -> bool:
 
 
 def _safe(value: Any, key: str = "") -> Any:
-    """An exception often quotes a URL or a header, and this is stored. In a dict, a `key` may name a credential."""
-    if isinstance(value, dict):
-        return {_safe(name): _safe(each, name) for name, each in value.items()}
+    """An exception often quotes a URL or a header, and this is stored. Its `key` may say that it is a credential."""
     if isinstance(value, list):
         return [_safe(each, key) for each in value]
     if key and value is not None and is_named_secret(key, str(value)):
         return "[secret]"
+    if isinstance(value, dict):
+        return {_safe(name): _safe(each, name) for name, each in value.items()}
     return mask_secrets(shorten(storable(value), MAX_TEXT)) if isinstance(value, str) else value
