@@ -1,6 +1,7 @@
 """What a `default_factory` makes for a write, such as an id, is made once."""
 
 import dataclasses
+import os
 from datetime import UTC, datetime
 from uuid import UUID, uuid4
 
@@ -84,3 +85,20 @@ def test_another_call_gets_other_ids(runner):
     for _ in range(2):
         runner.run(ordering(seen), "Go.")
     assert seen[0]["reference"] != seen[1]["reference"]
+
+
+def test_a_key_that_a_factory_reads_is_not_kept(runner, monkeypatch):
+    class Account(BaseModel):
+        login: str = Field(default_factory=lambda: os.environ["SHOP_API_KEY"])
+
+    @tool(undo=lambda args, _: used.append(args["account"].login))
+    def place(account: Account) -> None:
+        """Place an order."""
+        used.append(account.login)
+
+    used, model = [], ScriptedModel([call("place", account={}), "Done."])
+    monkeypatch.setenv("SHOP_API_KEY", "old-key-1234")
+    run = runner.run(Agent("buyer", model=model, tools=[place]), "Go.")
+    monkeypatch.setenv("SHOP_API_KEY", "new-key-5678")
+    runner.undo(run.id)
+    assert used == ["old-key-1234", "new-key-5678"]

@@ -18,6 +18,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from waypost.plain import digest, plain
 from waypost.storage.steps import Entry
+from waypost.telemetry.masking import mask_secrets
 from waypost.tools.definition import Tool
 from waypost.tools.schemas import Checked
 
@@ -27,6 +28,8 @@ _SCALARS = (str, int, float, Decimal, UUID, date, time)
 def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
     """The details that the entry lacks. Keys go by its arguments, so an edited call gets values of its own."""
     made = {_key(entry, path): plain(getattr(holder, name)) for path, holder, name in _fields(checked.parsed)}
+    # A factory may read a credential from the environment.
+    made = {key: value for key, value in made.items() if mask_secrets(str(value)) == str(value)}
     return {"made": made} if made.keys() - entry.details.get("made", {}).keys() else {}
 
 
