@@ -72,6 +72,7 @@ REPLACED = [
 ]
 BORROWED = [
     (ToolNode._inject_tool_args, "self tool_call tool_runtime tool"),
+    (BaseTool._to_args_and_kwargs, "self tool_input tool_call_id"),
     (BaseTool._filter_injected_args, "self tool_input"),
     (BaseChatModel._get_ls_params, "self stop **kwargs"),
     (BaseChatModel._should_stream, "self * async_api run_manager **kwargs"),

@@ -11,6 +11,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool as langchain_tool
 from langgraph.func import entrypoint
 from langgraph.types import RetryPolicy, interrupt
+from pydantic import ValidationError
 
 from waypost import Approval, Forbidden, Runner, ToolError, Workflow, call_model, receive, tool
 from waypost.testing import ScriptedModel
@@ -119,6 +120,26 @@ def test_parallel_calls_with_one_prompt_and_other_options_keep_their_own_replies
 
     run = runner.run(Workflow("triage", entrypoint()(main)), "Hello.")
     assert runner.answer(run.pending[0].id, "yes").output == values
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_undo_asks_about_a_langchain_write_that_got_bad_input_only_if_it_began(runner, is_nested, is_async):
+    def count(cents: int) -> None:
+        pay.invoke({"cents": "many"})
+
+    async def acount(cents: int) -> None:
+        await pay.ainvoke({"cents": "many"})
+
+    pay = langchain_tool("pay", description="Pay.")(acount if is_async else count)
+
+    async def main(cents):
+        with pytest.raises(ValidationError):
+            await pay.ainvoke({"cents": cents})
+
+    run = runner.run(Workflow("pay", entrypoint()(main)), 5 if is_nested else "many")
+    assert run.status == "completed"
+    assert [each.args for each in runner.undo(run.id).pending] == [{"cents": 5}] * is_nested
 
 
 def test_an_undo_asks_about_a_langchain_write_that_raised(runner):

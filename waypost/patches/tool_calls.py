@@ -1,8 +1,11 @@
 """Hooks in LangChain's tools, so that a call from a workflow's own code is a step of its run."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial, wraps
+from itertools import dropwhile
+from traceback import walk_tb
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
@@ -118,6 +121,14 @@ def _added_to(config: dict[str, Any]) -> dict[str, Any]:
         for name, value in config.get("configurable", {}).items()
         if value is not around.get(name) and not name.startswith(("__", "checkpoint_"))
     }
+
+
+def refused_its_input(error: BaseException) -> bool:
+    """Whether a tool raised this while LangChain parsed its input, and so before its function began."""
+    entries = {inspect.unwrap(each).__code__ for each in (_run, _arun)}
+    calls = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
+    inside = (code for code in dropwhile(lambda code: code not in entries, calls) if code not in entries)
+    return next((code.co_name for code in inside), None) == "_to_args_and_kwargs"
 
 
 def by_name(tool: BaseTool, given: Input) -> Mapping[str, Any]:

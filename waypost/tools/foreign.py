@@ -26,7 +26,7 @@ from waypost.engine.scope import Scope, current
 from waypost.engine.tasks import Step
 from waypost.errors import InvalidInput, describe
 from waypost.patches.library_tools import stays_in_state
-from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, by_name
+from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, by_name, refused_its_input
 from waypost.plain import as_text, plain, shown
 from waypost.tools import arguments, from_nodes, invoking, made_defaults, named_options
 from waypost.tools.admission import Begun, Call, Outcome
@@ -217,6 +217,8 @@ class ForeignCall:
             how = "refused" if ending.how == "broke" and is_plain else ending.how
             if ending.how == "halted" or (ending.how == "refused" and (tool.is_wrapped or not has_run)):
                 return ending
+            if ending.how == "broke" and refused_its_input(error):
+                ending = replace(ending, how=(how := "refused"))
             detail = {"error": failures.stored(error), "broke_in": attempt.journal.fence if how != ending.how else None}
             return replace(ending, how=how, detail=detail, live=(error,))
         value, kept = self.stored(scope, result) if has_run else (result, {})
