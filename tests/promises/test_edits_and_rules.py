@@ -11,7 +11,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool as langchain_tool
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
 from waypost import Approval, Expired, Forbidden, InvalidInput, ToolError, Workflow, tool
 from waypost.testing import Clock, ScriptedModel, call
@@ -159,6 +159,26 @@ def test_a_rule_is_never_asked_about_another_object_than_the_tool_gets(runner, w
 
     run = runner.run(paying_once(pay, {"bill": Bill(yuan=90_000)}, lambda args: args["bill"].yuan >= 500), {})
     assert "would reach the tool changed" in run.error and world.effects == []
+
+
+class Cheque(BaseModel):
+    cents: int = Field(validation_alias="in", serialization_alias="out")
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        ({"scans": [b"%PDF"]}, "has no bytes. Pass text, such as base64 or a file's path."),
+        ({"cheque": Cheque(**{"in": 5})}, "Pass a dict of what the tool reads."),
+        ({"scans": 5, "cheque": {"in": 5}}, "scans: Input should be a valid array (got 5)."),
+    ],
+)
+def test_a_node_is_told_what_to_pass_in_place_of_what_json_does_not_carry(runner, args, advice):
+    @tool
+    def pay(scans: tuple[bytes, ...] = (), cheque: Cheque | None = None) -> None:
+        """Pay."""
+
+    assert runner.run(paying_once(pay, args, False), {}).error.endswith(advice)
 
 
 @pytest.mark.parametrize("make", [tool, langchain_tool])

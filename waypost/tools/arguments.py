@@ -149,6 +149,20 @@ def _of_item(arrays: list[Schema], index: int) -> list[Any]:
     return found or [True]
 
 
+def advice_for(given: Any, error: InvalidInput) -> str:
+    """For a call from code that does not fit: what to pass instead, if the part at fault was not given as JSON."""
+    for path, _ in error.problems if isinstance(error, Misfit) else ():
+        value = given
+        for key in path:
+            with suppress(LookupError, TypeError):  # A path also names the members of a union.
+                value = value[key] if isinstance(value, Mapping | list | tuple) else value  # type: ignore[index]
+        if isinstance(value, bytes | bytearray):
+            return " Arguments are sent as JSON, which has no bytes. Pass text, such as base64 or a file's path."
+        if fields_of(value.__class__):
+            return f" A {type(value).__name__} is sent as the JSON that it writes. Pass a dict of what the tool reads."
+    return ""
+
+
 def refuse_changed(given: Any, received: Any, path: str = "") -> None:
     """For a call from code: raise `InvalidInput` if an object would reach the tool as another of its class.
 

@@ -29,7 +29,9 @@ def call_tool(tool: Tool, args: Mapping[str, Any]) -> Awaitable[Any]:
             arguments.refuse_changed(args, call.proposed.checked.values)
         except InvalidInput as error:
             await stored_outcome(scope, step.key)  # Raises if the call is open: the tool has changed.
-            raise InvalidInput(f"The arguments do not fit {tool.name}: {error}.") from None
+            raise InvalidInput(
+                f"The arguments do not fit {tool.name}: {error}.{arguments.advice_for(args, error)}"
+            ) from None
         outcome = await settled(scope, call)
         if outcome.state == "done":
             return outcome.result
