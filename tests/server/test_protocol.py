@@ -126,6 +126,16 @@ async def test_threads_belong_to_their_user(server):
         await server.sdk("bob", headers=for_ann).threads.get("t")
 
 
+@pytest.mark.parametrize(
+    ("user", "sent"), [("李雷", "李雷".encode()), ("李雷", b"%E6%9D%8E%E9%9B%B7"), ("José", "José".encode("latin-1"))]
+)
+async def test_an_admin_acts_for_a_user_whose_name_is_not_ascii(server, user, sent):
+    server.tokens[user] = (await server.post("admin", "/api/tokens", {"name": user})).json()["secret"]
+    headers = server.headers("admin") | {"x-waypost-user": sent}
+    await server.http.post("/threads", json={"thread_id": "t"}, headers=headers)
+    assert [each["thread_id"] for each in await server.sdk(user).threads.search()] == ["t"]
+
+
 async def test_a_failed_or_cancelled_run_is_never_a_result(server):
     client = server.sdk("ann")
     with pytest.raises(Exception, match=r"RunFailed.*the model broke"):

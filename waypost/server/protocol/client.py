@@ -97,6 +97,13 @@ def reachable(thread: Thread | None, name: str, demanded: Filter) -> Thread:
     return thread
 
 
+def _name_in(header: str) -> str:
+    """Starlette reads a header as Latin-1, which is what browsers send. Other clients send UTF-8."""
+    with suppress(UnicodeError):
+        header = header.encode("latin-1").decode()
+    return unquote(header)
+
+
 async def _client(
     service: Served,
     caller: Who,
@@ -105,7 +112,7 @@ async def _client(
         str | None, Header(description="The user whom an admin acts for, percent-encoded.")
     ] = None,
 ) -> Client:
-    user = caller.acting_for(x_waypost_user and unquote(x_waypost_user))
+    user = caller.acting_for(x_waypost_user and _name_in(x_waypost_user))
     return Client(service, caller, user, getattr(request.state, "project_user", None), frozenset(request.headers))
 
 
