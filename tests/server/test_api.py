@@ -219,6 +219,15 @@ async def test_a_body_that_is_not_sent_as_json_is_told_so(server):
     assert (reply.status_code, "Content-Type: application/json" in reply.text) == (422, True)
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"), [('{"input": "退款"}'.encode("gbk"), "UTF-8"), (b"9" * 5000, "digits")], ids=["gbk", "digits"]
+)
+async def test_a_body_that_cannot_be_read_is_told_why(server, body, cause):
+    headers = server.headers("ann") | {"content-type": "application/json"}
+    reply = await server.http.post("/api/runs", content=body, headers=headers)
+    assert (reply.status_code, cause in reply.json()["detail"]) == (422, True)
+
+
 async def test_erasing_a_user_leaves_nothing_of_them_in_the_servers_tables(server, tmp_path):
     server.tokens["z"] = (await server.post("admin", "/api/tokens", {"name": "zebra-user"})).json()["secret"]
     await server.console("z")

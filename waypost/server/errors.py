@@ -69,6 +69,9 @@ def problem_of(error: Exception) -> Problem:
             where = shorten(".".join(map(str, first["loc"])), 100)
             cause = "this server has no such option" if first["type"] == "extra_forbidden" else first["msg"]
             return Problem(422, "InvalidInput", f"{where}: {cause}. See /openapi.json.")
+        case HTTPException(status_code=400, __cause__=ValueError() | RecursionError() as cause):
+            why = shorten(str(cause).partition(";")[0], 200)  # What follows is Python's advice to a programmer.
+            return Problem(422, "InvalidInput", f"The body cannot be read: {why}. Send plain JSON, in UTF-8.")
         case HTTPException():
             phrase = HTTPStatus(error.status_code).phrase
             unrouted = error.status_code in (404, 405) and error.detail == phrase
