@@ -355,3 +355,9 @@ class Run:
         why = self.error or "; ".join(f"{each.kind} {each.id}: {each.reason}" for each in self.pending)
         detail = f" ({why})" if why else ""
         raise NotCompleted(f"Run {self.id} is {self.status}{detail}. See `waypost show {self.id}`.")
+
+
+def declared_answer(state: Any) -> Any:
+    """The answer that a graph's final state holds apart from its messages, if any."""
+    names = ("structured_response", "output") if isinstance(state, dict) else ()
+    return next((state[name] for name in names if state.get(name) is not None), None)

@@ -1,15 +1,19 @@
 """The console's sessions, forms and escaping, over HTTP."""
 
+import json
 import re
 
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.structured_output import ToolStrategy
 
 from tests.console import desk
 from tests.console.visiting import link, visit
 from tests.server.shop import effects
-from tests.server.support import until
+from tests.server.support import serving, until
+from waypost import Workflow
 from waypost.server.console.text import for_console
-from waypost.testing import Clock
+from waypost.testing import Clock, ScriptedModel, call
 
 
 async def test_a_form_from_elsewhere_does_nothing(server):
@@ -200,6 +204,17 @@ async def test_a_chat_keeps_a_workflows_earlier_turns_and_a_rejection(server):
     await server.runner.reject(refused.pending[0].id, by="omar", reason="Past the 30 days")
     assert re.search(r"Rejected.*by omar.*Past the 30 days", await ann.get(f"/chat/{refused.id}"), re.S)
     assert len(await ann.listed("/chat")) == 2 and long[:100] in await ann.get("/chat")
+
+
+@pytest.mark.parametrize("remarks", [[], ["One moment."]])
+async def test_a_chat_ends_with_a_graphs_structured_response(db, remarks):
+    model = ScriptedModel([desk.saying("".join(remarks), call("Address", city="杭州"))])
+    finder = Workflow("finder", create_agent(model, response_format=ToolStrategy(desk.Address)))
+    async with serving(db, [finder]) as server:
+        run = await server.run("ann", "Where?", "finder")
+        page = await (await visit(server, "ann")).get(f"/chat/{run.id}")
+    *said, answer = re.findall(r'class="(?:bubble text|text code)" dir="auto">([^<]+)<', page)
+    assert (said, json.loads(answer)) == (["Where?", *remarks], {"city": "杭州", "floor": None})
 
 
 async def test_no_error_sends_a_person_to_the_command_line(server):

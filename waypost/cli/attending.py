@@ -17,7 +17,7 @@ from waypost.cli.common import Exit, FollowOptions, Setup, with_runner
 from waypost.cli.output import STYLES, Screen
 from waypost.cli.progress import Progress
 from waypost.errors import InvalidInput, StorageError
-from waypost.records import Request, Run
+from waypost.records import Request, Run, declared_answer
 
 if TYPE_CHECKING:
     from waypost.runs.runner import AsyncRunner
@@ -83,9 +83,8 @@ def _answer(result: Any) -> Any:
     """A state that holds a conversation stands for its answer, as it does when the graph is a team's worker."""
     if not (isinstance(result, dict) and isinstance(messages := result.get("messages"), list) and messages):
         return result
-    for name in ("structured_response", "output"):
-        if result.get(name) is not None:
-            return result[name]
+    if (answer := declared_answer(result)) is not None:
+        return answer
     # Imported here, because the commands that only list things start without LangChain.
     from waypost.models.text import answer_text
 

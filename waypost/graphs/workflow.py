@@ -35,7 +35,7 @@ from waypost.patches.due_nodes import dropped_from_stored
 from waypost.patches.nodes import GRAPH
 from waypost.patches.shared_commits import is_plain_tool_node
 from waypost.plain import check_name, digest, loads, plain
-from waypost.records import Limits
+from waypost.records import Limits, declared_answer
 from waypost.spelling import checks_options
 from waypost.storage import requests
 from waypost.storage.database import Tx
@@ -362,9 +362,8 @@ def _finished(state: Any) -> Finished:
     messages = said if isinstance(said, list) and all(isinstance(each, BaseMessage) for each in said) else []
 
     def report() -> Any:
-        for name in ("structured_response", "output") if isinstance(state, dict) else ():
-            if state.get(name) is not None:
-                return plain(state[name])
+        if (answer := declared_answer(state)) is not None:
+            return plain(answer)
         return answer_text(messages[-1]) if messages and messages[-1].type == "ai" else plain(without_drafts(state))
 
     return Finished(state, messages, report)

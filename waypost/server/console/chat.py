@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from waypost.drawing.timeline import Entry, Reading
 from waypost.errors import Busy, InvalidInput, WaypostError
 from waypost.plain import digest, from_json, shown
-from waypost.records import Run
+from waypost.records import Run, declared_answer
 from waypost.server.access import Caller
 from waypost.server.console.cards import OnPage, Shown, cards_of, input_of
 from waypost.server.console.forms import text_of
@@ -114,6 +114,10 @@ def _chat_entries(run: Run, reading: Reading) -> list[Entry]:
     if "answer" not in labels and run.status == "completed":
         asked = max((place for place, each in enumerate(run.messages) if each.type == "human"), default=-1)
         replies = [each.text for each in run.messages[asked + 1 :] if each.type == "ai" and each.text.strip()]
+        # A structured response comes by a tool call, so no reply holds it.
+        is_said = run.messages and run.messages[-1].type == "ai"
+        if not is_said and (result := declared_answer(run.output)) is not None:
+            replies.append(shown(result))
         for reply in replies or [shown(run.output)]:
             told.append(Entry(0, run.updated_at, None, "said", "answer", detail=reply))
     return told
