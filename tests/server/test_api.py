@@ -228,6 +228,16 @@ async def test_a_body_that_cannot_be_read_is_told_why(server, body, cause):
     assert (reply.status_code, cause in reply.json()["detail"]) == (422, True)
 
 
+async def test_a_subclass_is_listed_as_the_kind_that_it_is(db):
+    class ProjectGraph(Workflow):
+        pass
+
+    async with serving(db, [shop.support, ProjectGraph("chat", create_agent(ScriptedModel()))]) as server:
+        assert [each["kind"] for each in await server.get("ann", "/api/workflows")] == ["agent", "workflow"]
+        cookie, _ = await server.console("ann")
+        assert "<small>Workflow</small>" in (await server.http.get("/console/chat", headers=cookie)).text
+
+
 async def test_erasing_a_user_leaves_nothing_of_them_in_the_servers_tables(server, tmp_path):
     server.tokens["z"] = (await server.post("admin", "/api/tokens", {"name": "zebra-user"})).json()["secret"]
     await server.console("z")

@@ -81,6 +81,7 @@ class Agent(Definition):
         versions: A TOML file of versions, which is read again whenever it changes.
     """
 
+    kind = "agent"
     is_agent = True
 
     def __init__(

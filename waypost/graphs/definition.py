@@ -49,6 +49,8 @@ class _Opened(set[str]):
 class Definition(ABC):
     """Something that a runner can run, and a team can have as a worker."""
 
+    kind: ClassVar[str]
+    """What people and logs call it, whatever a subclass is named."""
     codec = Codec()
     stream_modes: tuple[str, ...] = ()
     """LangGraph's stream modes that a run may ask to have as events."""

@@ -33,6 +33,8 @@ class Team(Agent):
         optional: The names of the workers whose tasks a person may give up without failing the run.
     """
 
+    kind = "team"
+
     def __init__(
         self,
         name: str,

@@ -17,6 +17,8 @@ from waypost.tools.undo import reverse
 class Undoing(Definition):
     """Its input names the run to undo. Its output lists the calls that were undone, and those that were left."""
 
+    kind = "undoing"
+
     def __init__(self, original: Definition) -> None:
         self.name, self.description, self.limits = original.name, "", Limits(seconds=86_400)
         self._original = original

@@ -71,6 +71,7 @@ class Workflow(Definition):
         version: A run goes on only with the version that began it.
     """
 
+    kind = "workflow"
     stream_modes = ("updates", "custom", STEPS, SUBGRAPHS)
 
     def __init__(

@@ -85,7 +85,7 @@ class Driver:
     def claim(self, run: RunTx) -> Claim | None:
         """Take the run if it is due."""
         services, definition, is_new = self._services, self._registry.for_run(run.tx, run), run["fence"] == 0
-        if not lifecycle.claim(run, services.owner, services.settings.lease, type(definition).__name__.lower()):
+        if not lifecycle.claim(run, services.owner, services.settings.lease, definition.kind):
             return None
         self._registry.check_model(run)
         if not is_new:

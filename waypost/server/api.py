@@ -31,7 +31,7 @@ async def me(caller: Who) -> dict[str, Any]:
 @router.get("/workflows", tags=["runs"])
 async def list_workflows(service: Served) -> list[shapes.Workflow]:
     return [
-        shapes.Workflow(name=name, kind=type(each).__name__.lower(), description=each.description)
+        shapes.Workflow(name=name, kind=each.kind, description=each.description)
         for name, each in service.runner.workflows.items()
     ]
 
