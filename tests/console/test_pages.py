@@ -5,6 +5,7 @@ import re
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.agents.structured_output import ToolStrategy
 
 from tests.console import desk
@@ -215,6 +216,24 @@ async def test_a_chat_ends_with_a_graphs_structured_response(db, remarks):
         page = await (await visit(server, "ann")).get(f"/chat/{run.id}")
     *said, answer = re.findall(r'class="(?:bubble text|text code)" dir="auto">([^<]+)<', page)
     assert (said, json.loads(answer)) == (["Where?", *remarks], {"city": "杭州", "floor": None})
+
+
+async def test_a_person_answers_in_a_tools_place_where_the_middleware_allows_it(db):
+    def ask(question: str) -> str:
+        """Ask a person."""
+        return "Nobody was asked."
+
+    gate = HumanInTheLoopMiddleware({"ask": {"allowed_decisions": ["respond"]}})
+    model = ScriptedModel([call("ask", question="Which colour?"), "Done."], by_turn=True)
+    async with serving(db, [Workflow("asker", create_agent(model, [ask], middleware=[gate]))]) as server:
+        run, maria = await server.run("ann", "Paint it", "asker"), await visit(server, "maria")
+        path = f"/requests/{run.pending[0].id}"
+        page = await maria.get(path)
+        assert re.findall(rf'action="/console{path}/(\w+)"', page) == ["answer"]
+        (field,) = re.findall(r'<textarea name="(\w+)"', page)
+        assert "cannot be left blank" in (await maria.post(f"{path}/answer", **{field: " "})).text
+        await maria.post(f"{path}/answer", **{field: "蓝色"})
+        assert [each.text for each in (await server.runner.wait(run.id)).messages[2:]] == ["蓝色", "Done."]
 
 
 async def test_no_error_sends_a_person_to_the_command_line(server):

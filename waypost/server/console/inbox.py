@@ -99,7 +99,7 @@ async def _decide(service: Service, caller: Caller, asked: Asked, action: Action
             given["args"] = None if digest(args) == digest(asked.args) else args
         case "reject":
             given["reason"] = text_of(form, "reason") or None
-        case "answer" if asked.kind == "stuck":
+        case "answer" if asked.kind in ("stuck", "approval"):
             if not (guidance := text_of(form, "guidance")):
                 raise Mistakes({"guidance": "This cannot be left blank."})
             given["value"] = guidance
