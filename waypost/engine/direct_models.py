@@ -29,7 +29,7 @@ _listed_pricer = lru_cache(maxsize=64)(listed_pricer)
 _FORM_OPTIONS = ("response_format", "output_config", "response_json_schema", "response_schema", "format", "tool_choice")
 """How the providers are told the form of a reply. One prompt with two forms is two steps."""
 _SAMPLING = ("ls_temperature", "ls_max_tokens", "ls_stop", "top_p", "top_k", "seed", "reasoning_effort")
-"""These set parallel calls apart. Calls in a row have their order, so a deploy may change these for them."""
+"""These set parallel calls apart. A call in a coroutine of its own may be one, as any step of an async chain is."""
 
 
 def calling_scope() -> Scope | None:
