@@ -5,16 +5,18 @@ import json
 import uuid
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import ToolException
 from langchain_core.tools import tool as langchain_tool
 from langgraph.func import entrypoint
 from langgraph.types import RetryPolicy, interrupt
 from pydantic import ValidationError
 
 from waypost import Approval, Forbidden, Runner, ToolError, Workflow, call_model, receive, tool
-from waypost.testing import ScriptedModel
+from waypost.testing import ScriptedModel, call
 
 
 def flow(act, **options):
@@ -140,6 +142,22 @@ def test_an_undo_asks_about_a_langchain_write_that_got_bad_input_only_if_it_bega
     run = runner.run(Workflow("pay", entrypoint()(main)), 5 if is_nested else "many")
     assert run.status == "completed"
     assert [each.args for each in runner.undo(run.id).pending] == [{"cents": 5}] * is_nested
+
+
+@pytest.mark.parametrize("cents", [5, "many"])
+def test_a_langchain_write_that_told_its_model_of_an_error_is_not_undone_unasked(runner, cents):
+    @langchain_tool
+    def pay(cents: int) -> None:
+        """Pay."""
+        raise ToolException("Declined.")
+
+    pay.handle_tool_error = pay.handle_validation_error = True
+    refunds, graph = [], create_agent(ScriptedModel([call("pay", cents=cents), "It failed."]), [pay])
+    run = runner.run(Workflow("pay", graph, tools={"pay": {"undo": lambda args, _: refunds.append(args)}}), "Pay.")
+    run = runner.undo(run.id)
+    assert refunds == []
+    assert "It reported an error" in run.pending[0].reason
+    assert (runner.approve(run.pending[0].id).status, refunds) == ("completed", [])
 
 
 def test_an_undo_asks_about_a_langchain_write_that_raised(runner):

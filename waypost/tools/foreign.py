@@ -247,10 +247,11 @@ class ForeignCall:
         if is_short and self._is_bare_message(result):
             return content, {"status": result.status}
         seen = shown(content.update if isinstance(content, Command) else content)
+        kept = {"id": self.call_id} | ({"status": result.status} if isinstance(result, ToolMessage) else {})
         try:
-            return seen, {"value": base64.b64encode(scope.rules.codec.encode(result)).decode(), "id": self.call_id}
+            return seen, kept | {"value": base64.b64encode(scope.rules.codec.encode(result)).decode()}
         except InvalidInput as error:
-            return seen, {"lost": describe(error)}
+            return seen, kept | {"lost": describe(error)}
 
     def _is_bare_message(self, result: Any) -> bool:
         """Whether `_message` gives it back from its content and its status."""
