@@ -19,6 +19,7 @@ from langgraph.types import interrupt
 from tests.forks import die, finish, spawn
 from tests.frozen.shapes import flow, line_of, noting
 from waypost import Runner, Workflow, call_model
+from waypost import tool as waypost_tool
 from waypost.testing import ScriptedModel, call
 
 FROZEN = Path(__file__).with_name("0.1.0") / "langchain_tools.xz"
@@ -86,6 +87,17 @@ def test_a_call_that_a_person_allows_is_made_once_though_its_node_runs_again(run
     assert [each.args for each in run.pending] == [{"order": "second"}]
     assert runner.answer(run.pending[0].id, "by hand").result()["notes"] == [["paid first", "by hand"]]
     assert paid == ["first"]
+
+
+def test_the_steps_inside_an_allowed_call_are_not_taken_for_the_next_calls(old, paid):
+    charge = waypost_tool(lambda: paid.append("charge"), name="charge", description="Charge.", repeatable=True)
+    pay = tool("pay", description="Pay.")(lambda order: charge.invoke({}))
+
+    with Runner(flow(noting(lambda _: [pay.invoke("first"), pay.invoke("second")]), name="second"), db=old) as runner:
+        run = runner.resume(run_of(runner, "second").id)
+        for _ in ("first", "second"):
+            run = runner.approve(run.pending[0].id)
+    assert (run.status, paid) == ("completed", ["charge", "charge"])
 
 
 def approve_and_die(db, request_id):

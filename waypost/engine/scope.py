@@ -42,7 +42,7 @@ class Rules:
 
 @dataclass(eq=False)
 class Block:
-    """A `saga()` that is open: the steps made in it so far, and the error that it is known to end with."""
+    """A part of some code, such as an open `saga()`: its steps so far, and the error that it is known to end with."""
 
     task: Task
     bind: Callable[[Fingerprint], None] | None

@@ -9,7 +9,7 @@ from typing import Any
 
 from waypost.engine.control_flow import Failed
 from waypost.engine.fingerprints import of_value
-from waypost.engine.scope import Scope
+from waypost.engine.scope import Block, Scope, open_blocks
 from waypost.engine.tasks import idle
 from waypost.plain import loads
 from waypost.storage import requests
@@ -38,18 +38,22 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
     step = scope.reach("value", tool.name, of_value(call.args))
 
     async def made_once() -> Any:
+        token = open_blocks.set((*open_blocks.get(), inside := Block(task, None)))
         task.enter(step)  # So the node does not end, nor its run wait, in the middle of the call.
         try:
             may_repeat = not is_old_node or await attempt.read(lambda tx: was_cut_off(tx, attempt.run_id, last_move))
             if may_repeat and (kept := await task.run(step, _settled(scope.inside(step), call, step.key))):
+                task.pass_over(kept[1].get("steps", []))
                 return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
             with idle([step]):  # The steps that the tool makes are the node's own, and must not wait for this one.
                 result = await call.make(call.given)
             if may_repeat:
-                scope.keep(step.key, call.stored(scope, result), "result")
+                seen, detail = call.stored(scope, result)
+                scope.keep(step.key, [seen, detail | {"steps": inside.keys}], "result")
             return result
         finally:
             task.leave(step)
+            open_blocks.reset(token)
 
     return made_once()
 
