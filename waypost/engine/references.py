@@ -10,7 +10,7 @@ from typing import Any
 MAX_OBJECTS = 200_000
 _HOLDERS = (dict, list, tuple, set, frozenset, partial, MethodType, CellType, staticmethod, classmethod, property)
 _OF_GRAPHS = ("waypost.graphs", "waypost.nodes", "waypost.tools", "waypost.patches", "langgraph", "langchain")
-"""Of the libraries' objects, only these are opened. A logger or a runner would lead to all the code in the process."""
+"""Of the libraries' objects, only these and their heirs are opened. A logger or a runner would lead to all the code."""
 _makers: set[str] = set()
 
 
@@ -38,7 +38,8 @@ def _parts(value: Any) -> Iterable[object]:
     if issubclass(kind, type):
         is_open = _is_users(value.__module__)
     else:
-        is_open = kind in _HOLDERS or str(kind.__module__).startswith(_OF_GRAPHS) or _is_users(kind.__module__)
+        is_of_graphs = any(str(each.__module__).startswith(_OF_GRAPHS) for each in kind.__mro__)
+        is_open = kind in _HOLDERS or is_of_graphs or _is_users(kind.__module__)
     return gc.get_referents(value) if is_open else ()
 
 

@@ -201,13 +201,16 @@ def _check_value(request: Request, value: Any, definition: "Definition | None") 
 
     assert request.schema is not None
     tool = None
-    if definition and request.about == "call":
+    if definition and request.kind == "approval" and request.tool:
         try:
-            tool = definition.tool_at(request.worker, request.tool or "")
+            tool = definition.tool_at(request.worker, request.tool)
         except LookupError:
-            tool = declared.in_code_of(definition, request.tool or "")
-    is_unchanged = tool and without(tool.parameters.schema, "description") == without(request.schema, "description")
-    if tool and is_unchanged and (checker := foreign.checker_of_edits(tool, request.args)):
-        checker.check(value)
-    else:
+            tool = declared.in_code_of(definition, request.tool)
+    checker = tool and foreign.checker_of_edits(tool, request.args)
+    is_tools_schema = tool and without(tool.parameters.schema, "description") == without(request.schema, "description")
+    if not (checker and is_tools_schema):
         check_against(request.schema, value)
+    # Middleware asks with a schema of its own. Any node can ask as it does, about something of the same name.
+    is_about_it = tool and request.about != "call" and {*request.args} <= {*tool.parameters.schema["properties"]}
+    if checker and (is_tools_schema or is_about_it):
+        checker.check(value)

@@ -202,7 +202,7 @@ class ForeignCall:
         def proceed() -> Awaitable[Any]:
             nonlocal has_run
             has_run = True
-            return self.make(self._input(begun.entry.args, made_defaults.for_langchain(tool, begun.checked)))
+            return self.make(self._input(tool, begun))
 
         try:
             async with invoking.running(body):
@@ -230,9 +230,11 @@ class ForeignCall:
             is_reusable="value" not in kept and "lost" not in kept,
         )
 
-    def _input(self, args: dict[str, Any], made: dict[str, Any]) -> Input:
-        """The input as it was given, with whatever a person changed and the ids that were `made` for it."""
-        changed = {name: value for name, value in args.items() if self.stored_args.get(name, ...) != value} | made
+    def _input(self, tool: Tool, begun: Begun) -> Input:
+        """The input as it was given, with whatever a person changed and the ids that were made for it."""
+        args, made = begun.entry.args, made_defaults.for_langchain(tool, begun.checked)
+        exact = args | begun.checked.read  # LangChain would round a long number.
+        changed = {name: exact[name] for name, value in args.items() if self.stored_args.get(name, ...) != value} | made
         if args == self.stored_args and not made and not isinstance(self.given, Mapping):
             return self.given
         given = by_name(self.original, self.given)
