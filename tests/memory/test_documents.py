@@ -294,6 +294,20 @@ def test_a_formula_with_no_saved_result_is_reported(tmp_path, result, recalculat
 
 
 @pytest.mark.parametrize(
+    ("format_id", "value", "shown"),
+    [(31, 45420, "2024-05-08"), (58, 45420, "2024-05-08"), (32, 0.5625, "13:30:00"), (31, 13800138000, "13800138000")],
+)
+def test_a_date_in_one_of_chinese_excels_own_formats_is_a_date(format_id, value, shown):
+    book = openpyxl.Workbook()
+    for row in (["姓名", "入职"], ["张三", value]):
+        book.active.append(row)
+    book.active["B2"].number_format = "0"
+    book.active["B2"]._style.numFmtId = format_id  # Such as 2024年5月8日. The file holds only the format's number.
+
+    assert excel.read(saved(book), "a.xlsx").sections[0].text.endswith(f"| 张三 | {shown} |")
+
+
+@pytest.mark.parametrize(
     ("number_format", "shown"),
     [
         ('"R$" #,##0.00', "R$5"),

@@ -1,11 +1,13 @@
 """Reads a workbook's visible sheets, rows and columns with openpyxl."""
 
 import re
+from contextlib import suppress
 from datetime import datetime, time
 from io import BytesIO
 from typing import Any
 
 import openpyxl  # type: ignore[import-untyped]
+from openpyxl.utils.datetime import from_excel  # type: ignore[import-untyped]
 
 from waypost.memory.documents import office, tables
 from waypost.memory.documents.content import Content, Section
@@ -20,6 +22,8 @@ _NO_RESULT = re.compile(rb"(?:</(?:\w+:)?f>|<(?:\w+:)?f [^<>]*/>)(?!\s*<(?:\w+:)
 _ZERO_RESULT = re.compile(rb"</(?:\w+:)?f>\s*<(?:\w+:)?v>0<")
 _RECALCULATES = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
 _NOT_CALCULATED = "(not calculated)"
+# East Asian editions have built-in formats for dates and times, as in 2024年5月8日. openpyxl takes them for numbers.
+_ASIAN_DATES = {*range(27, 37), *range(50, 59)}
 
 
 def read(data: bytes, path: str) -> Content:
@@ -63,13 +67,20 @@ def _grid(sheet: Any) -> dict[int, dict[int, str]]:
     # `iter_rows` would make a cell for every gap, and a stray format in the last row leaves a million of those.
     for (row, column), cell in sheet._cells.items():
         if cell.value is not None and column not in hidden_columns:
-            grid.setdefault(row, {})[column] = _as_shown(cell.value, cell.number_format)
+            grid.setdefault(row, {})[column] = _as_shown(_value(cell), cell.number_format)
     for merged in sheet.merged_cells.ranges:
         if text := grid.get(merged.min_row, {}).get(merged.min_col):
             for row in range(merged.min_row, merged.max_row + 1):
                 if row in grid:
                     grid[row][merged.min_col] = text
     return {row: cells for row, cells in grid.items() if row not in hidden_rows}
+
+
+def _value(cell: Any) -> object:
+    if cell.data_type == "n" and cell.has_style and cell._style.numFmtId in _ASIAN_DATES:
+        with suppress(OverflowError, ValueError):  # No date is that large.
+            return from_excel(cell.value, cell.parent.parent.epoch)
+    return cell.value
 
 
 def _as_shown(value: object, number_format: str) -> str:
