@@ -239,7 +239,9 @@ def _files(root: str, warnings: list[str]) -> Iterator[tuple[str, str]]:
             with os.scandir(folders.pop()) as listing:
                 entries = [each for each in listing if not each.name.startswith((".", "~$", "__MACOSX"))]
         except OSError as error:
-            warnings.append(f"Not searched: cannot read {error.filename}: {error.strerror}. Check its permissions.")
+            warnings.append(
+                f"Not searched: cannot read {error.filename}: {error.strerror}. Check its path and permissions."
+            )
             continue
         entries.sort(key=lambda entry: entry.name)
         folders += (entry.path for entry in reversed(entries) if entry.is_dir(follow_symlinks=False))
