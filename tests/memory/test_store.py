@@ -1,3 +1,5 @@
+from datetime import date
+from decimal import Decimal
 from typing import TypedDict
 
 import pytest
@@ -91,3 +93,15 @@ async def test_a_store_with_no_user_refuses_everything(plain_memory):
         store.get(("a",), "k")
     with pytest.raises(InvalidInput, match="user="):
         await store.aput(("a",), "k", {})
+
+
+@pytest.mark.parametrize("value", [date(2026, 5, 8), Decimal("1.10"), {1}, b"a", float("nan"), {1: "a", "1": "b"}])
+async def test_a_value_that_json_cannot_hold_is_refused_and_the_old_one_stays(plain_memory, value):
+    store = MemoryStore(plain_memory, "ann")
+    await store.aput(("trips",), "rome", {"days": (1, 2), "rooms": {7: "Ann"}})
+
+    with pytest.raises(InvalidInput, match="The value for 'rome' is not JSON"):
+        await store.aput(("trips",), "rome", {"legs": [{"on": value}]})
+
+    # This is what LangGraph's PostgresStore gives back.
+    assert (await store.aget(("trips",), "rome")).value == {"days": [1, 2], "rooms": {"7": "Ann"}}

@@ -1,6 +1,7 @@
 """LangGraph's `BaseStore` on one user's long-term memory."""
 
 import asyncio
+import json
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,7 @@ from langgraph.store.base import (
 from waypost.errors import InvalidInput
 from waypost.memory import inputs
 from waypost.memory.long_term import Memory
-from waypost.plain import digest, dumps, plain
+from waypost.plain import TYPED_JSON, digest, dumps, plain
 from waypost.storage import memories
 from waypost.storage.database import Row, Tx
 from waypost.storage.memories import MemoryItem
@@ -98,7 +99,7 @@ class MemoryStore(BaseStore):
             return
         if op.ttl is not None and not 0 < op.ttl <= MAX_TTL_MINUTES:
             raise InvalidInput(f"The ttl of {key!r} must be above 0 and at most {MAX_TTL_MINUTES:,} minutes, or None.")
-        value = plain(op.value)
+        value = _as_json(key, op.value)
         if not isinstance(value, dict) or len(dumps(value).encode()) > MAX_VALUE_BYTES:
             raise InvalidInput(f"The value for {key!r} must be a dict of up to 1 MB as JSON. Store less in it.")
         text = inputs.clean("\n".join(_indexed(value, op.index, namespace))[: inputs.MAX_TEXT]).strip()
@@ -149,6 +150,17 @@ async def delete_expired(memory: Memory, user: str) -> None:
 def _inner(namespace: tuple[str, ...]) -> tuple[str, ...] | None:
     labels = tuple(inputs.check_name("namespace", label) for label in namespace)
     return None if labels == MEMORIES else labels
+
+
+def _as_json(key: str, value: Mapping[str, Any]) -> Any:
+    """As in LangGraph's PostgresStore, a date or an object is refused, since it would come back as something else."""
+    try:
+        return plain(TYPED_JSON.decode(json.dumps(dict(value) if isinstance(value, Mapping) else value)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(
+            f"The value for {key!r} is not JSON ({error}). "
+            'Convert it first, as with isoformat() or model_dump(mode="json").'
+        ) from None
 
 
 def _value(item: MemoryItem) -> dict[str, Any]:
