@@ -131,12 +131,22 @@ async def test_forget_that_removes_the_fact_its_history_and_its_summary(memory, 
     assert [row["text"] for row in await memory.export("ann")] == ["Likes tea"]
 
 
-async def test_forget_everything_needs_those_words(memory):
+@pytest.mark.parametrize(
+    ("other", "request_"),
+    [
+        ("Delete all old invoices", "Forget everything about me"),
+        ("删除我的所有订单", "删除我的所有个人信息"),
+        ("清空我的购物车里的全部商品", "忘掉我说过的所有话"),
+        ("刪除我的全部郵件", "忘掉關於我的一切"),
+        ("我忘了我的密码，所有办法都试过了", "把我的資料全部刪掉"),
+    ],
+)
+async def test_forget_everything_needs_those_words(memory, other, request_):
     await memory.add("ann", "Likes tea")
 
-    await tell(memory, "Delete all old invoices", forget_everything=True)
+    await tell(memory, other, forget_everything=True)
     assert await memory.list("ann")
-    await tell(memory, "Forget everything about me", forget_everything=True, summary="Asked to be forgotten")
+    await tell(memory, request_, forget_everything=True, summary="Asked to be forgotten")
     assert await memory.export("ann") == []
 
 

@@ -64,7 +64,11 @@ _ASKS_TO_FORGET = re.compile(
     r"|(?<![别別要])忘|[删刪]|清[除空]|[别別要用]再?[记記]|잊|забуд"
 )
 _EVERYTHING = re.compile(r"\b(?:everything|all|todo|tout|alles|tudo)\b|所有|全部|一切|全て|모든|все")
-_OF_ME = re.compile(r"\b(?:about me|of me|on me|you know|you remember|memor|told you)|关于我|關於我|我的|记忆|記憶")
+_OF_ME = re.compile(
+    r"\b(?:about me|of me|on me|you know|you remember|memor|told you)"
+    r"|(?:关于|有关)我(?!们|的)|我的?(?:所有|全部)?的?(?:一切|个人|信息|资讯|资料|数据|事)"
+    r"|我(?:[跟和对]你)?(?:说过|告诉)|你所?(?:知道|记得|记住)的|记忆"
+)
 _SENTENCES = re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
