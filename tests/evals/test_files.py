@@ -130,6 +130,12 @@ def test_an_emoji_that_was_escaped_as_in_json_is_that_emoji(tmp_path):
         ("Paid 1,600", "600", False),
         ("订单1042，100元已退", "1042", True),
         ("订单1042，100元已退", "100", True),
+        ("Paid $1,200.00", "1200", True),
+        ("Paid 1200", "1,200", True),
+        ("Paid 1,200,000", "1200", False),
+        ("已退款 60 元", "退款60元", True),
+        ("已退款60元", "退款 60 元", True),
+        ("已退款 1 60 元", "160元", False),
         ("Version 1.2.30", "1.2.3", False),
     ],
 )

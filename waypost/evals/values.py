@@ -6,6 +6,10 @@ from typing import Any
 
 from waypost.plain import plain
 
+_UNSPACED = "[\u3001-\u30ff\u3400-\u9fff]"
+"""Chinese and Japanese put no spaces between words, so one beside such a character means nothing."""
+_GROUPED = re.compile(r"(?<![\d.])(?<!\d,)\d{1,3}(?:,\d{3})+(?!\d)")
+
 
 class Bare(str):
     """An unquoted YAML number or boolean, as it was typed, with what it parses to in `value`.
@@ -49,13 +53,15 @@ def fits(wanted: Any, actual: Any) -> bool:
 def folded(text: str) -> str:
     """Text without differences of case, width, spacing or the shape of quotes."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    return " ".join(text.translate(str.maketrans("‘’“”", "''\"\"")).split())
+    text = " ".join(text.translate(str.maketrans("‘’“”", "''\"\"")).split())
+    return re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", text)
 
 
 def holds(text: str, part: str) -> bool:
     """Whether `part` is in `text`. A number is not found inside another: 5 is not in 15, 5.99 or 5,000."""
     # A Chinese comma parts two numbers, and folding would make it look like the comma in 5,000.
     text, part = (folded(re.sub("(?<=[0-9])，(?=[0-9])", ", ", each)) for each in (text, part))
+    text, part = (_GROUPED.sub(lambda number: number[0].replace(",", ""), each) for each in (text, part))
     before = r"(?<!\d)(?<!\d\.)" + (r"(?!(?<=\d,)\d{3}(?!\d))") if part[0].isdigit() else ""
     fraction = r"0*(?!\d)" if re.search(r"(?<![\d.])\d+\.\d+$", part) else r"(?!\d|\.\d*[1-9]|,\d{3}(?!\d))"
     return bool(re.search(before + re.escape(part) + (fraction if part[-1].isdigit() else ""), text))
