@@ -4,10 +4,12 @@ from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langgraph.graph import START, StateGraph
 
 from tests.evals.shop import support
 from waypost import Approval, AsyncRunner, Workflow, sleep
+from waypost.errors import InvalidInput
 from waypost.evals import aevaluate, case_from_run
 from waypost.testing import ScriptedModel, call
 
@@ -96,3 +98,38 @@ async def test_the_items_of_a_map_are_decided_stood_in_for_and_checked():
 
 async def test_a_case_can_expect_its_run_to_sleep():
     assert await problems_of(workflow_of(lambda job: sleep(86_400)), expect={"status": "sleeping"}) == []
+
+
+def payer(*middleware):
+    def pay(amount: int) -> str:
+        """Pay."""
+        raise AssertionError("An eval does not run this.")
+
+    model = ScriptedModel([[call("pay", amount=5), call("pay", amount=6)], "Done."], by_turn=True)
+    return Workflow("payer", create_agent(model, [pay], middleware=middleware))
+
+
+@pytest.mark.parametrize(
+    ("decisions", "status", "made"),
+    [
+        ([], "waiting", [(5, "held"), (6, "held")]),
+        (["approve"], "waiting", [(5, "held"), (6, "held")]),
+        (["reject", "reject"], "completed", [(5, "rejected"), (6, "rejected")]),
+        (["reject", "approve"], "completed", [(5, "rejected"), (6, "done")]),
+        (["approve", {"do": "approve", "args": {"amount": 7}}], "completed", [(5, "done"), (7, "done")]),
+    ],
+)
+async def test_a_call_that_a_graphs_middleware_holds_or_rejects_is_among_the_calls(decisions, status, made):
+    case = CASE | {"decisions": decisions, "expect": {"status": status, "never": "pay"}}
+    report = await aevaluate(payer(HumanInTheLoopMiddleware({"pay": True})), case, allow_nodes=True)
+    (trial,) = report.trials
+    assert sorted((each["args"]["amount"], each["state"]) for each in trial.calls) == made
+    assert [problem.partition("(")[0] for problem in trial.problems] == ["never: It called pay"]
+
+
+@pytest.mark.parametrize(
+    "case", [{"expect": {"never": "payy"}}, {"tools": {"payy": {"result": 1}}, "expect": {"contains": "Done"}}]
+)
+async def test_a_mistyped_name_of_a_graphs_tool_is_refused(case):
+    with pytest.raises(InvalidInput, match=r"Case refund .*'payy'.*Did you mean pay\?"):
+        await problems_of(payer(), **case)

@@ -21,6 +21,7 @@ from waypost.runs.blocking import block
 from waypost.runs.forks import refuse_own_nodes
 from waypost.settings import Settings
 from waypost.spelling import check_options, suggestion
+from waypost.tools import named_options
 
 MAX_REPEAT, MAX_PARALLEL = 1000, 256
 _MORE_PARAMETERS = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
@@ -173,8 +174,11 @@ def _check_names(where: str, names: Iterable[str], definitions: list[Definition]
         is_whole &= isinstance(part, Agent) and not part.spec.sources
         known += [part.name] * (part not in definitions)
         known += list(part.spec.toolbox.by_name) if isinstance(part, Agent) else []
+    listed = [definition.tool_names() for definition in definitions]
     for name in (name for name in names if name not in known):
         if name in (*BUILTINS, ANSWER):
             raise InvalidInput(f"{where}: {name} is built in, and not among a run's calls. Remove it.")
         if is_whole:
             raise InvalidInput(f"{where}: there is no tool {name!r}. {suggestion(name, known)}")
+        if None not in listed:
+            named_options.refuse_unknown(where, [name], {tool for each in listed for tool in each or ()})

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -222,11 +223,28 @@ class Play:
 async def calls_and_requests(runner: AsyncRunner, run: Run) -> tuple[list[ToolCall], list[Request]]:
     """The run's own, followed by those of the items of its `map`."""
     calls, requests = await runner.tool_calls(run.id), await runner.requests(run.id)
+    for stopped in list(_stopped_calls(requests, calls)):
+        insort(calls, stopped, key=lambda call: call.started_at)
     for item in reversed(await runner.runs(root=run.id)) if run.progress else ():
         more_calls, more_requests = await calls_and_requests(runner, item)
         calls += more_calls
         requests += more_requests
     return calls, requests
+
+
+def _stopped_calls(requests: list[Request], calls: list[ToolCall]) -> Iterator[ToolCall]:
+    """The calls that a graph's own middleware holds or turned down. They reached no tool, so only a request tells."""
+    is_waiting = any(request.state == "open" for request in requests)
+    for each in requests:
+        if (each.kind, each.about) != ("approval", "interrupt") or each.tool is None or each.state == "edited":
+            continue
+        # An approved call is still held while another of its batch is undecided.
+        has_begun = any(call.tool == each.tool and call.started_at >= each.created_at for call in calls)
+        if each.state != "approved" or (is_waiting and not has_begun):
+            state = "held" if each.state in ("open", "approved") else "rejected"
+            yield ToolCall(
+                each.key, "tool", each.worker, each.tool, "write", each.args, state, None, 0, each.created_at, None
+            )
 
 
 def user_of(case: Case, definition: Definition) -> str | None:
