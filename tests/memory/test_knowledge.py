@@ -212,6 +212,23 @@ def test_an_agent_searches_with_its_runs_roles_and_a_broken_file_fails_no_run(tm
     assert (run.status, "XR-2041" in found, "allowance" in found) == ("completed", True, sees_pay)
 
 
+def test_a_limit_to_roles_is_not_lifted_by_renaming_its_folder(tmp_path, caplog):
+    (hr := tmp_path / "hr").mkdir()
+    (hr / "pay.md").write_text("Ann earns 300.")
+    (tmp_path / "hours.md").write_text("We open at nine.")
+    knowledge = Knowledge(tmp_path).add(hr, roles=["hr"])
+
+    def open_to_all():
+        return [each.text for each in knowledge.passages()[1] if not each.roles]
+
+    assert open_to_all() == ["We open at nine."]
+    renamed = hr.rename(tmp_path / "人事")
+    assert open_to_all() == ["We open at nine."] and f"{hr} is limited to roles, and is gone" in caplog.text
+    knowledge.add(renamed, roles=["hr"]).remove(hr)
+    (tmp_path / "news.md").write_text("We have moved.")
+    assert open_to_all() == ["We open at nine.", "We have moved."] and len(knowledge.passages()[1]) == 3
+
+
 def test_a_limit_to_roles_is_not_lifted_by_a_removal_or_a_second_add(tmp_path):
     (hr := tmp_path / "hr").mkdir()
     (hr / "pay.md").write_text("Salaries are secret.")

@@ -127,7 +127,8 @@ class Knowledge:
         root = _absolute(what)
         if what not in self._texts and root not in self._roots:
             raise InvalidInput(f"{what} was not added to {self!r}. Give a path or source as it was added.")
-        if self._roots.get(root) and (around := next((each for each in root.parents if each in self._roots), None)):
+        around = next((each for each in root.parents if each in self._roots), None)
+        if around and self._roots.get(root) and os.path.exists(root):
             raise InvalidInput(
                 f"{what} is limited to roles, and lies in {around}, so without its limit others would find it. "
                 "Move it out of that folder first."
@@ -165,7 +166,7 @@ class Knowledge:
         limits.sort(key=lambda limit: -len(limit[0]))
         for root in roots:
             bases = [os.path.join(base, "") for base in root.parents]
-            for path, real in _files(str(root), warnings):
+            for path, real in self._safe_files(root, warnings):
                 if reading.suffix_of(path) not in _DOCUMENTS and path != str(root):
                     others.append(path)
                     continue
@@ -187,6 +188,19 @@ class Knowledge:
                 f"Files of other kinds are not searched ({len(others)}): {shorten(', '.join(others[:50]), 1000)}. "
                 "To have one read as text, give its own path to Knowledge."
             )
+
+    def _safe_files(self, root: Path, warnings: list[str]) -> Iterable[tuple[str, str]]:
+        """If a restricted path in this folder is gone, any new file could be one of its own under another name."""
+        files = list(_files(str(root), warnings))
+        inside = (each for each, roles in self._roots.items() if roles and root in each.parents)
+        if (gone := next((each for each in inside if not os.path.exists(each)), None)) is None:
+            return files
+        warnings.append(
+            f"Not searched: new files in {root}, since {gone} is limited to roles, and is gone. "
+            "If it was renamed, add its new path with those roles. Then remove the old one."
+        )
+        known = {each.path for each in self._listed or ()}
+        return [each for each in files if each[0] in known]
 
 
 def _read(document: _Document, reader: reading.Reader, last: _Reading | None) -> _Reading:
