@@ -36,7 +36,7 @@ def check_code(run: RunTx, definition: "Definition") -> None:
     from waypost.tools.gate import check_unchanged
 
     definition.check_stored(run.tx, run["thread_id"], run.id)
-    for call in steps.still_open(run.tx, run.id):
+    for call in steps.open_call_of_each_tool(run.tx, run.id):
         try:
             tool = definition.tool_of(call)
         except LookupError:

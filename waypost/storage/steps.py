@@ -173,6 +173,14 @@ def still_open(tx: Tx, run_id: str, kind: Kind = "tool") -> list[Entry]:
     return _select(tx, "run_id = :id AND settled_seq IS NULL AND kind = :kind ORDER BY seq", id=run_id, kind=kind)
 
 
+def open_call_of_each_tool(tx: Tx, run_id: str) -> list[Entry]:
+    """One open call for each tool that has any, since a wide fan-out has thousands that are alike."""
+    is_open = "run_id = :id AND settled_seq IS NULL AND kind = 'tool'"
+    keys = f"SELECT MIN(key) AS key FROM steps WHERE {is_open} GROUP BY worker, name, signature, parent IS NULL"
+    found = entries(tx, run_id, chosen) if (chosen := [row["key"] for row in tx.all(keys, id=run_id)]) else []
+    return [each for each in found if each.is_open]
+
+
 def newest(tx: Tx, run_id: str, kinds: Collection[Kind]) -> list[Entry]:
     """Each step's last entry, which is the last that is known of it, in the order that the steps began."""
     first = "(SELECT MIN(seq) FROM steps AS s WHERE s.run_id = steps.run_id AND s.key = steps.key)"
