@@ -128,7 +128,7 @@ def startup() -> None:
     commands = [(waypost, "--help"), (waypost, "inbox"), (sys.executable, "-c", "import langchain.agents")]
     commands.append((sys.executable, "-c", "from waypost import Agent, Runner, tool"))
     with scratch() as folder:
-        rounds = [[timed(*command) for command in commands] for _ in range(6)][1:]
+        rounds = [[timed(*command) for command in commands] for _ in range(32)][1:]
     helping, inbox, peer, importing = (median(times) for times in zip(*rounds, strict=True))
     less("`waypost --help`, against importing langchain.agents (ms)", [helping, peer], 4)
     less("`waypost inbox`, against the same (ms)", [inbox, peer], 1)

@@ -7,16 +7,13 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.store.base import BaseStore
 
-# Loaded with the user's agents, not in the middle of their first run. Runners that only read need neither.
-import waypost.models.gateway
-import waypost.telemetry.metrics  # noqa: F401
 from waypost.engine.branches import Branches
 from waypost.engine.control_flow import Failed, Stopped
 from waypost.engine.limits import Meter, WorkerMeter
 from waypost.engine.services import Services
 from waypost.errors import Incompatible
-from waypost.memory.store import MemoryStore
 from waypost.models.contract import Prompt
 from waypost.plain import digest, loads
 from waypost.records import Limits
@@ -101,8 +98,10 @@ class Attempt:
         self._flush_is_due = False
 
     @property
-    def store(self) -> MemoryStore:
+    def store(self) -> BaseStore:
         """The LangGraph store of the run's code: its user's memory."""
+        from waypost.memory.store import MemoryStore
+
         return MemoryStore(self.services.memory, self.user or NO_USER, self.row)
 
     def local(self, kind: Callable[[], T], key: Hashable = None) -> T:

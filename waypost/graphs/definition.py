@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from typing import Any, ClassVar, Self
 from weakref import WeakSet, WeakValueDictionary
 
@@ -40,6 +41,8 @@ from waypost.tools.definition import Tool
 INVOKED = "invoked"
 """The kind of value that names an agent with a memory which a node has invoked."""
 MAX_NAME = 100
+_NEEDED_TO_RUN = ("waypost.models.gateway", "waypost.telemetry.metrics", "waypost.memory.store")
+"""Loaded with the first agent or workflow, so that its first run does not wait for them."""
 
 
 class _Opened(set[str]):
@@ -77,6 +80,8 @@ class Definition(ABC):
         loops.install()
         chat_models.install()
         tool_calls.install(unrecorded.record)
+        for needed in _NEEDED_TO_RUN:
+            import_module(needed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
