@@ -51,6 +51,7 @@ async def test_runs_and_their_clients_outlive_a_stop_and_a_kill(tmp_path):
         assert first.wait(30) == 0
     log = (tmp_path / "server.log").read_text()
     assert "Traceback" not in log
+    assert '"level":"error"' not in log
     assert "graceful shutdown exceeded" not in log
     assert token not in log
     assert sum('"event":"queued"' in line and "support" in line for line in log.splitlines()) == 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -33,7 +34,13 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # First, because uvicorn waits for open replies before it tells the app.
         self.stopping.set()
+        logging.getLogger("uvicorn.error").addFilter(_is_unexpected_in_a_stop)
         await super().shutdown(sockets)
+
+
+def _is_unexpected_in_a_stop(record: logging.LogRecord) -> bool:
+    """A server that stops leaves a waiting client's reply unfinished on purpose, so that the client asks again."""
+    return record.msg != "ASGI callable returned without completing response."
 
 
 class _Probes(uvicorn.Server):
