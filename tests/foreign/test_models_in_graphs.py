@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware
+from langchain.agents.middleware import ModelRetryMiddleware, wrap_model_call
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
@@ -188,3 +188,27 @@ def test_a_prompt_may_hold_an_artifact_that_cannot_be_stored(runner):
     run = runner.run(one_node(lambda: [model.invoke([result]).text, interrupt("More?")]), {})
     assert run.status == "waiting"
     assert runner.answer(run.pending[0].id, "No.").result() == {"found": ["Three.", "No."]}
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_fork_never_takes_a_middlewares_own_call_for_a_turn(runner, is_async, is_added):
+    judge, verdicts = ScriptedModel(lambda _: "Safe."), []
+
+    def screen(request, handler):
+        verdicts.append(judge.invoke("Is it safe?").text)
+        return handler(request)
+
+    async def ascreen(request, handler):
+        verdicts.append((await judge.ainvoke("Is it safe?")).text)
+        return await handler(request)
+
+    def run_with(prompt, reply, is_screened):
+        middleware = [wrap_model_call(ascreen if is_async else screen)] * is_screened
+        graph = create_agent(ScriptedModel([reply]), system_prompt=prompt, middleware=middleware)
+        return runner.run(Workflow("w", graph), "Hi")
+
+    run = run_with("Be brief.", "Hello.", not is_added)
+    run_with("Be curt.", "What?", is_added)  # Its model has no reply left.
+    fork = runner.fork(run.id, at=1 if is_added else 2, allow_nodes=True)
+    assert (fork.result()["messages"][-1].text, set(verdicts)) == ("Hello.", {"Safe."})

@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from waypost.errors import InvalidInput, ModelFailed
 from waypost.models.contract import Prompt, Reply
 from waypost.models.prices import Pricer, Tokens, listed_pricer, own_pricer
 from waypost.models.replies import is_cut_off
-from waypost.plain import shown, storable
+from waypost.plain import digest, shown, storable
 from waypost.records import Usage
 from waypost.storage import blobs
 from waypost.storage.replies import event_of
@@ -29,7 +30,9 @@ _listed_pricer = lru_cache(maxsize=64)(listed_pricer)
 _FORM_OPTIONS = ("response_format", "output_config", "response_json_schema", "response_schema", "format", "tool_choice")
 """How the providers are told the form of a reply. One prompt with two forms is two steps."""
 _SAMPLING = ("ls_temperature", "ls_max_tokens", "ls_stop", "top_p", "top_k", "seed", "reasoning_effort")
-"""These set parallel calls apart. A call in a coroutine of its own may be one, as any step of an async chain is."""
+"""These tell apart parallel calls with one prompt. A deploy may change them, so they are not part of the digest."""
+_ASIDE = "aside"
+"""The signature of a call that a middleware of `create_agent` makes for itself, which is never one of its turns."""
 
 
 def calling_scope() -> Scope | None:
@@ -43,7 +46,8 @@ def calling_scope() -> Scope | None:
 class DirectCall:
     """One call. In a Waypost tool, a guard or a rule it is only counted, since their record is their own outcome.
 
-    `metadata` and `tags` are LangChain's for the call, and `options` what was bound to the model.
+    `metadata` and `tags` are LangChain's for the call, and `options` what was bound to the model. `is_aside` says
+    that a middleware makes it.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class DirectCall:
         options: Mapping[str, Any],
         metadata: Mapping[str, Any],
         tags: Sequence[str],
+        *,
+        is_aside: bool,
     ) -> None:
         self.scope = scope
         self._provider, self._model = metadata.get("ls_provider", ""), metadata.get("ls_model_name", "")
@@ -76,10 +82,12 @@ class DirectCall:
         if current.get() is not None:
             offered = [spec["function"]["name"] for spec in self._prompt.tools]
             forms = [_form(options[name]) for name in _FORM_OPTIONS if options.get(name)]
-            if task and not task.is_library_code and strand() != task.own_strand:
-                given = vars(model) | dict(options) | dict(metadata)
-                forms += [[name, shown(given[name])] for name in _SAMPLING if given.get(name) is not None]
             known_by = model_steps.conversation_of(scope).prompts.of(messages, offered, *forms)
+            if is_aside:
+                known_by = replace(known_by, signature=_ASIDE)
+            elif task and not task.is_library_code and strand() != task.own_strand:
+                given = vars(model) | dict(options) | dict(metadata)
+                known_by = replace(known_by, signature=digest([shown(given.get(name)) for name in _SAMPLING], size=4))
             self.step = scope.reach("model", f"{type(model).__name__}:{self._model}", known_by)
 
     async def make(self, ask: Callable[[], Awaitable[list[BaseMessage]]]) -> list[BaseMessage]:

@@ -41,11 +41,15 @@ MAX_READINGS = 200
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """`masked` is the digest of the input with its `readings` left out."""
+    """`masked` is the digest of the input with its `readings` left out.
+
+    Of several recorded steps that fit, one with the same `signature` is taken first.
+    """
 
     digest: str
     masked: str = ""
     readings: Sequence[str] = ()
+    signature: str | None = None
 
     def stored_clock(self, *, is_overlapping: bool) -> str | None:
         """The readings, as they are stored with the step.

@@ -44,7 +44,9 @@ class Unreached:
             return
         # Release 0.1.0 stored no name for a model's call, and no digest for a nested agent's.
         same = (self._by_content[kind, input.digest], self._by_content[kind, None])
-        equal = (each for each in chain(*same) if each.name in (name, ""))
+        equal: Iterator[Entry] = (each for each in chain(*same) if each.name in (name, ""))
+        if input.signature:
+            equal = iter(_closest(list(equal), input))
         if first := next(equal, None) or self._similar(kind, name, input, is_unordered, strand):
             yield first
             yield from equal
@@ -57,7 +59,7 @@ class Unreached:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
             return None if is_unordered else entry  # A graph is named by its nodes, which a deploy may change.
-        timed = [each for each in others if each.clock and each.name == name and input.masked]
+        timed = _closest([each for each in others if each.clock and each.name == name and input.masked], input)
         # Another strand may be working on its own day or hour, and a person's answer is for the day that was shown.
         unit: Unit = "minute" if kind == "question" else "day"
         scored = [
@@ -67,4 +69,9 @@ class Unreached:
             tied = [(score[1], each) for score, each in scored if score and score[0] == best]
             return tied[0][1] if len(tied) == 1 or not any(overlapped for overlapped, _ in tied) else None
         # A fork keeps its turns though their prompts have changed, and a replay says how they have.
-        return next(iter(others), None) if kind == "model" and self._is_copy and not is_unordered else None
+        alike = (each for each in others if each.signature == input.signature)
+        return next(alike, None) if kind == "model" and self._is_copy and not is_unordered else None
+
+
+def _closest(entries: list[Entry], input: Fingerprint) -> list[Entry]:
+    return [each for each in entries if each.signature == input.signature] or entries

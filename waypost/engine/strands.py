@@ -1,7 +1,6 @@
 """The strands of a node's code: its own coroutine or thread, and those that it starts."""
 
 import asyncio
-import inspect
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -29,16 +28,21 @@ def strand() -> object:
     return asyncio.current_task() if asyncio._get_running_loop() else threading.get_ident()
 
 
-def users_calls() -> list[FrameType]:
-    """The user's functions that the running strand is in, outermost first."""
+def calls() -> list[FrameType]:
+    """The functions that the running strand is in, outermost first."""
     if waiting := _acting_for.get():
         return waiting[1]
-    calls, frame = [], inspect.currentframe()
-    while frame and (module := str(frame.f_globals.get("__name__"))) not in _EVENT_LOOP:
-        if module.partition(".")[0] not in _FRAMEWORKS:
-            calls.append(frame)
+    found = []
+    frame: FrameType | None = sys._getframe(1)  # With this function's own frame, the list would hold itself.
+    while frame and frame.f_globals.get("__name__") not in _EVENT_LOOP:
+        found.append(frame)
         frame = frame.f_back
-    return calls[::-1]
+    return found[::-1]
+
+
+def users_calls() -> list[FrameType]:
+    """Those of `calls` that are in no framework."""
+    return [each for each in calls() if str(each.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS]
 
 
 class Names:
@@ -72,7 +76,7 @@ class Names:
 @contextmanager
 def acting_for_caller() -> Iterator[None]:
     """A coroutine that is started here counts as the running strand, which does nothing but wait for it."""
-    token = _acting_for.set((strand(), users_calls()))
+    token = _acting_for.set((strand(), calls()))
     try:
         yield
     finally:

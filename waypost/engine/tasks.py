@@ -91,6 +91,8 @@ class Task:
         """The tool whose function this is, if it is not a node."""
         self.is_write = is_write
         """That tool is a write, so no pause or limit may cut it short."""
+        self.has_reported_error = False
+        """That tool returned the text of an error which it had handled."""
         self.own_strand: object = None
         self.send: Callable[[Sequence[Any]], None] | None = None
         """Adds to its node's state update, as deepagents' file tools do, beside what they return."""
@@ -146,7 +148,9 @@ class Task:
             key = entry.key if entry else self._new_key(kind, name, input)
             is_overlapping = bool(input.masked) and input.masked in self._masks.values()
             clock = input.stored_clock(is_overlapping=is_overlapping)
-            identity = what._replace(key=key, place=self.place, digest=input.digest, clock=clock, strand=strand)
+            identity = what._replace(
+                key=key, place=self.place, digest=input.digest, clock=clock, strand=strand, signature=input.signature
+            )
             step = Step(identity, self, entry, is_concurrent, sys.exception())
             self._masks |= {step: input.masked} if input.masked and kind != "question" else {}
             self.reached.append(step)

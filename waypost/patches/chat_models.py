@@ -17,8 +17,8 @@ from langchain_core.runnables import ensure_config
 
 from waypost.engine.bridge import Caller
 from waypost.engine.direct_models import DirectCall, calling_scope
-from waypost.engine.scope import current, in_tool
-from waypost.engine.strands import acting_for_caller
+from waypost.engine.scope import Scope, current, in_tool
+from waypost.engine.strands import acting_for_caller, calls
 from waypost.patches import unobserved_calls
 from waypost.plain import dumps, shown
 
@@ -27,6 +27,8 @@ _generate, _agenerate = _Model._generate_with_cache, _Model._agenerate_with_cach
 _stream, _astream, _agenerate_all = _Model.stream, _Model.astream, _Model.agenerate
 # A monitoring library may have wrapped it first, and must then see every call.
 _IS_LANGCHAINS_OWN = not hasattr(_agenerate_all, "__wrapped__") and _agenerate_all.__module__ == _Model.__module__
+_TURN_FUNCTIONS = ("_execute_model_sync", "_execute_model_async")
+"""`create_agent` asks for its turns in these."""
 
 
 @cache
@@ -88,10 +90,16 @@ def _inside_model() -> Iterator[None]:
         in_tool.reset(tool)
 
 
+def _is_aside(scope: Scope) -> bool:
+    """Whether a middleware of `create_agent` is calling a model for itself."""
+    is_in_agent = scope.task is not None and scope.task.is_library_code
+    return is_in_agent and not any(each.f_code.co_name in _TURN_FUNCTIONS for each in reversed(calls()))
+
+
 def _call_of(model: Any, messages: list[BaseMessage], manager: Any, options: dict[str, Any]) -> DirectCall | None:
     if (scope := calling_scope()) is None or manager is None:
         return None
-    return DirectCall(scope, model, messages, options, manager.metadata, manager.tags)
+    return DirectCall(scope, model, messages, options, manager.metadata, manager.tags, is_aside=_is_aside(scope))
 
 
 def _recorded(
@@ -147,7 +155,8 @@ def _streamed_call_of(model: Any, input: Any, config: Any, options: dict[str, An
     config = ensure_config(config)
     metadata = {**config.get("metadata", {}), **model._get_ls_params(**options)}
     tags = [*config.get("tags", []), *(model.tags or ())]
-    return DirectCall(scope, model, model._convert_input(input).to_messages(), options, metadata, tags)
+    messages = model._convert_input(input).to_messages()
+    return DirectCall(scope, model, messages, options, metadata, tags, is_aside=_is_aside(scope))
 
 
 @contextmanager
@@ -229,8 +238,8 @@ def _whole(chunks: list[Any]) -> list[BaseMessage]:
 
 
 def _as_chunk(reply: Any) -> AIMessageChunk:
-    calls = [*({**each, "args": dumps(shown(each["args"]))} for each in reply.tool_calls), *reply.invalid_tool_calls]
-    parts = [{"name": c["name"], "args": c["args"], "id": c["id"], "index": n} for n, c in enumerate(calls)]
+    made = [*({**each, "args": dumps(shown(each["args"]))} for each in reply.tool_calls), *reply.invalid_tool_calls]
+    parts = [{"name": c["name"], "args": c["args"], "id": c["id"], "index": n} for n, c in enumerate(made)]
     same = ("content", "additional_kwargs", "response_metadata", "usage_metadata", "id", "name")
     fields = {name: getattr(reply, name) for name in same}
     return AIMessageChunk(tool_call_chunks=cast(Any, parts), chunk_position="last", **fields)

@@ -32,7 +32,8 @@ class Identity(NamedTuple):
 
     A step of a user's own code is found again in its `place`, by `kind`, `name` and `digest`, which is that of
     its input. `clock` holds the times in that input, and `strand` names the coroutine or thread that made it, unless
-    that is the code's own. An agent's own steps have fixed keys, and no place.
+    that is the code's own. An agent's own steps have fixed keys, and no place. `signature` tells apart steps whose
+    inputs are equal.
     """
 
     key: str
@@ -44,6 +45,7 @@ class Identity(NamedTuple):
     digest: str | None = None
     clock: str | None = None
     strand: str | None = None
+    signature: str | None = None
 
 
 class Entry(NamedTuple):
@@ -262,7 +264,7 @@ def enter(run: RunTx, step: Identity, state: str, **columns: Any) -> Entry:
     entry = Entry(
         run.id, run["thread_id"], step.key, step.kind, searchable(step.name), step.worker, step.parent, step.place,
         step.digest, step.clock, state, seq, columns.pop("started_at", run.tx.now),
-        settled_seq=None if state in OPEN else seq, strand=step.strand, **columns,
+        settled_seq=None if state in OPEN else seq, strand=step.strand, signature=step.signature, **columns,
     )  # fmt: skip
     insert(run.tx, [entry])
     return entry

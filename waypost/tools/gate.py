@@ -132,12 +132,11 @@ def _enter(
     kept = {name: value for name, value in details.items() if value is not None}
     return steps.enter(
         run,
-        call.step,
+        call.step._replace(signature=tool.signature),
         state,
         input=dumps(call.proposed.given),
         effect=tool.effect,
         action=call.action(call.proposed),
-        signature=tool.signature,
         is_owed=int(is_write or state == "held"),
         detail=dumps(kept) if kept else None,
         **columns,
