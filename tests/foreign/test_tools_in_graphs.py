@@ -265,6 +265,8 @@ def test_a_recorded_error_keeps_no_credential_that_only_its_name_gives_away(runn
     def refuse(to):
         error = PermissionError("Refused.")
         error.api_key, error.sent = "opensesame", {"password": {"new": "opensesame"}, "user": {"name": to}}
+        error.headers = [["X-Api-Key", "opensesame"], ["Accept", "*/*"]]
+        error.needs_authorization, error.resume_token = False, "page-0042"
         raise error
 
     def work():
@@ -272,7 +274,10 @@ def test_a_recorded_error_keeps_no_credential_that_only_its_name_gives_away(runn
             paying(refuse).invoke("ann")
         except PermissionError as error:
             interrupt("Go on?")
-            return [error.api_key, error.sent]
+            return {name: value for name, value in vars(error).items() if not name.startswith("_")}
 
     run = runner.answer(runner.run(one_node(work), {}).pending[0].id, "Yes.")
-    assert run.result() == {"found": ["[secret]", {"password": "[secret]", "user": {"name": "ann"}}]}
+    found = run.result()["found"]
+    assert (found["api_key"], found["sent"]) == ("[secret]", {"password": "[secret]", "user": {"name": "ann"}})
+    assert found["headers"] == [["X-Api-Key", "[secret]"], ["Accept", "*/*"]]
+    assert (found["needs_authorization"], found["resume_token"]) == (False, "page-0042")

@@ -148,8 +148,10 @@ def _is_simple(value: Any, depth: int = 0) -> bool:
 def _safe(value: Any, key: str = "") -> Any:
     """An exception often quotes a URL or a header, and this is stored. Its `key` may say that it is a credential."""
     if isinstance(value, list):
+        if len(value) == 2 and isinstance(value[0], str):  # Headers are often kept as pairs.
+            return [_safe(value[0], key), _safe(_safe(value[1], value[0]), key)]
         return [_safe(each, key) for each in value]
-    if key and value is not None and is_named_secret(key, str(value)):
+    if key and not isinstance(value, bool | None) and is_named_secret(key, str(value)):
         return "[secret]"
     if isinstance(value, dict):
         return {_safe(name): _safe(each, name) for name, each in value.items()}

@@ -37,6 +37,8 @@ _NAMED = re.compile(
 )
 _HINTS = re.compile("pass|pwd|key|secret|token|sig|bearer|basic|cookie|密|令")
 _SECRET_NAME = re.compile(rf"(?:(?P<sure>{_PASSWORD}|{_KEY}|authorization|cookie|cvv|cvc)|token|令牌)\Z")
+_MARKER_NAME = re.compile(r"(?:next|page|resume|continuation|sync|client|request|idempotency)[_-]?token\Z")
+"""These tokens mark a place in a list, or name a request. They open nothing."""
 _NOT_SECRET = {"none", "null", "true", "false", "[secret]"}
 
 
@@ -80,7 +82,7 @@ def is_named_secret(key: str, value: str) -> bool:
 @lru_cache(maxsize=1024)
 def _is_sure(key: str) -> bool | None:
     name = _SECRET_NAME.search(key.lower())
-    return bool(name["sure"]) if name else None
+    return bool(name["sure"]) if name and not _MARKER_NAME.search(key.lower()) else None
 
 
 def _is_value(found: re.Match[str]) -> bool:
