@@ -149,6 +149,33 @@ def test_a_node_that_was_left_waiting_makes_no_call_after_it_caught_a_pause(old,
         assert (runner.answer(run.pending[0].id, "yes").status, paid) == ("completed", ["later"])
 
 
+@pytest.mark.parametrize("has_undo", [False, True])
+def test_a_node_that_was_left_waiting_makes_a_new_call_once(old, paid, has_undo):
+    pay = tool("pay", description="Pay.")(lambda order: paid.append(order))
+    graph = line_of(noting(lambda _: [interrupt("Go?"), pay.invoke("new"), interrupt("Ok?")]), noting(lambda _: None))
+    options = {"pay": {"undo": lambda args, _: paid.remove(args["order"])}} if has_undo else {}
+    with Runner(Workflow("later", graph, tools=options), db=old) as runner:
+        run = run_of(runner, "later")
+        for answer in ("go", "ok"):
+            run = runner.answer(run.pending[0].id, answer)
+        assert (run.status, paid) == ("completed", ["new"])
+        if has_undo:
+            assert (runner.undo(run.id).status, paid) == ("completed", [])
+
+
+def test_an_allowed_call_to_a_tool_with_an_undo_can_be_undone(old, paid):
+    pay = tool("pay", description="Pay.")(lambda order: paid.append(order))
+    graph = line_of(noting(lambda _: [pay.invoke("first"), pay.invoke("second")]))
+    options = {"pay": {"undo": lambda args, _: paid.remove(args["order"])}}
+    with Runner(Workflow("second", graph, tools=options), db=old) as runner:
+        run = runner.resume(run_of(runner, "second").id)
+        for order in ("first", "second"):
+            assert [each.args for each in run.pending] == [{"order": order}]
+            run = runner.approve(run.pending[0].id)
+        assert (run.status, paid) == ("completed", ["first", "second"])
+        assert (runner.undo(run.id).status, paid) == ("completed", [])
+
+
 def test_an_allowed_call_ends_before_the_run_waits_about_the_one_beside_it(old, paid):
     asked = []
 

@@ -19,6 +19,9 @@ from waypost.tools import named_options
 from waypost.tools.admission import Outcome
 from waypost.tools.foreign import ForeignCall, as_tool
 
+_ALLOWED = "allowed"
+"""Kept in place of the result of a tool with `undo` or `verify`. Its call goes on the record, where those find it."""
+
 
 def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
     """Make a call to a LangChain tool, on the record wherever it can be. `parts` are those of a `ForeignCall`."""
@@ -42,14 +45,20 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
         task.enter(step)  # So the node does not end, nor its run wait, in the middle of the call.
         try:
             may_repeat = not is_old_node or await attempt.read(lambda tx: was_cut_off(tx, attempt.run_id, last_move))
-            if may_repeat and (kept := await task.run(step, _settled(scope.inside(step), call, step.key))):
+            kept = await scope.kept(step.key)
+            if may_repeat and not kept:
+                kept = await task.run(step, _settled(scope.inside(step), call, step.key))
+            if kept and kept != _ALLOWED:
                 task.pass_over(kept[1].get("steps", []))
                 return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
             with idle([step]):  # The steps that the tool makes are the node's own, and must not wait for this one.
+                if tool.undo or tool.verify:
+                    if not kept:
+                        scope.keep(step.key, _ALLOWED, "result")
+                    return await call.step(scope)
                 result = await call.make(call.given)
-            if may_repeat:
-                seen, detail = call.stored(scope, result)
-                scope.keep(step.key, [seen, detail | {"steps": inside.keys}], "result")
+            seen, detail = call.stored(scope, result)
+            scope.keep(step.key, [seen, detail | {"steps": inside.keys}], "result")
             return result
         finally:
             task.leave(step)
@@ -59,9 +68,7 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
 
 
 async def _settled(scope: Scope, call: ForeignCall, key: str) -> Any:
-    """The call's stored result, or one that a person gives. None if they allow the call."""
-    if kept := await scope.kept(key):
-        return kept
+    """The result that a person gives. None if they allow the call."""
     said = f"Release 0.1.0 recorded no call to {call.original.name}"
     if scope.attempt.replayed:
         raise Failed(f'{said}, so a replay would make it again. If it only reads, give it {{"effect": "read"}}.')
