@@ -10,9 +10,10 @@ from pathlib import Path
 from threading import Thread
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models._utils import _normalize_messages
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool, StructuredTool, base
 from langgraph._internal._runnable import RunnableCallable
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.checkpoint.memory import InMemorySaver
@@ -47,6 +48,7 @@ REPLACED = [
     (BaseTool, "run", tool_calls._run, RUN),
     (BaseTool, "arun", tool_calls._arun, RUN),
     (StructuredTool, "ainvoke", tool_calls._ainvoke, "self input config **kwargs"),
+    (base, "_format_output", tool_calls._format_output, "content artifact tool_call_id name status"),
     (BaseChatModel, "_generate_with_cache", chat_models._generate, GENERATE),
     (BaseChatModel, "_agenerate_with_cache", chat_models._agenerate, GENERATE),
     (
@@ -119,6 +121,11 @@ def test_interrupt_still_has_the_locals_and_the_scratchpad_that_answers_are_give
     assert {"value", "response_schema", "adapter"} <= {*interrupt.__code__.co_varnames}
     fields = {each.name for each in dataclasses.fields(PregelScratchpad)}
     assert {"resume", "interrupt_counter", "get_null_resume", "subgraph_counter"} <= fields
+
+
+def test_create_agent_still_asks_for_its_turns_in_the_functions_that_are_looked_for():
+    inner = {each.co_name for each in create_agent.__code__.co_consts if inspect.iscode(each)}
+    assert inner >= {*chat_models._TURN_FUNCTIONS}
 
 
 def test_a_tool_node_still_says_whether_it_has_middleware():

@@ -9,6 +9,7 @@ from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import ToolException
 from langchain_core.tools import tool as langchain_tool
 from langgraph.func import entrypoint
@@ -124,6 +125,18 @@ def test_parallel_calls_with_one_prompt_and_other_options_keep_their_own_replies
     assert runner.answer(run.pending[0].id, "yes").output == values
 
 
+def test_a_call_in_an_async_chain_keeps_its_reply_though_its_options_have_changed(runner):
+    seeds = [2, 1]
+
+    async def main(mail):
+        reply = await (RunnableLambda(str) | NamesItsOptions().bind(seed=seeds.pop())).ainvoke(mail)
+        interrupt("Go on?")
+        return json.loads(reply.text)["seed"]
+
+    run = runner.run(Workflow("triage", entrypoint()(main)), "Hello.")
+    assert runner.answer(run.pending[0].id, "yes").output == 1
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_an_undo_asks_about_a_langchain_write_that_got_bad_input_only_if_it_began(runner, is_nested, is_async):
@@ -145,7 +158,8 @@ def test_an_undo_asks_about_a_langchain_write_that_got_bad_input_only_if_it_bega
 
 
 @pytest.mark.parametrize("cents", [5, "many"])
-def test_a_langchain_write_that_told_its_model_of_an_error_is_not_undone_unasked(runner, cents):
+@pytest.mark.parametrize("caller", ["model", "code"])
+def test_a_langchain_write_that_told_its_caller_of_an_error_is_not_undone_unasked(runner, cents, caller):
     @langchain_tool
     def pay(cents: int) -> None:
         """Pay."""
@@ -153,6 +167,7 @@ def test_a_langchain_write_that_told_its_model_of_an_error_is_not_undone_unasked
 
     pay.handle_tool_error = pay.handle_validation_error = True
     refunds, graph = [], create_agent(ScriptedModel([call("pay", cents=cents), "It failed."]), [pay])
+    graph = graph if caller == "model" else entrypoint()(lambda _: pay.invoke({"cents": cents}))
     run = runner.run(Workflow("pay", graph, tools={"pay": {"undo": lambda args, _: refunds.append(args)}}), "Pay.")
     run = runner.undo(run.id)
     assert refunds == []

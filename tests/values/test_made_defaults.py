@@ -1,4 +1,4 @@
-"""What a `default_factory` makes for a write, such as an id, is made once."""
+"""What validation fills in for a write, such as an id, is made once."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from uuid import UUID, uuid4
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool as langchain_tool
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel, model_validator
 
 from waypost import Agent, Workflow, tool
 from waypost.testing import ScriptedModel, call
@@ -102,3 +102,56 @@ def test_a_key_that_a_factory_reads_is_not_kept(runner, monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "new-key-5678")
     runner.undo(run.id)
     assert used == ["old-key-1234", "new-key-5678"]
+
+
+class Payment(BaseModel):
+    parts: tuple[str, ...] = Field(default_factory=lambda: (uuid4().hex,))
+    headers: dict[str, list[str]] = Field(default_factory=lambda: {"Idempotency-Key": [uuid4().hex]})
+    client_token: str = Field(default_factory=lambda: uuid4().hex)
+    reference: str = ""
+
+    @model_validator(mode="after")
+    def named(self):
+        self.reference = self.reference or f"PAY-{uuid4().hex}"
+        return self
+
+
+@pytest.mark.parametrize("make", [lambda function: function, langchain_tool], ids=["Waypost's", "LangChain's"])
+@pytest.mark.parametrize("given", [{}, {"reference": ""}])
+def test_ids_inside_a_factorys_value_and_from_a_validator_are_kept_too(runner, make, given):
+    def pay(payment: Payment) -> None:
+        """Pay."""
+        paid.append(payment)
+        raise ConnectionError("The reply was lost.")
+
+    paid, model = [], ScriptedModel([call("pay", payment=given), "Done."])
+    checked = tool(make(pay), verify=lambda args: args["payment"] in paid)
+    assert (runner.run(Agent("buyer", model=model, tools=[checked]), "Go.").status, len(paid)) == ("completed", 1)
+
+
+def test_a_password_that_a_factory_reads_is_not_kept(runner):
+    passwords, used = ["open sesame"], []
+
+    @tool(undo=lambda args, _: used.append(args["password"]))
+    def place(password: str = Field(default_factory=lambda: passwords[-1])) -> None:
+        """Place an order."""
+
+    run = runner.run(Agent("buyer", model=ScriptedModel([call("place"), "Done."]), tools=[place]), "Go.")
+    passwords.append("rotated")
+    runner.undo(run.id)
+    assert used == ["rotated"]
+
+
+def test_a_model_may_have_a_field_named_keys_or_iterate_in_its_own_way(runner):
+    class Ids(RootModel[list[str]]):
+        def __iter__(self):
+            return iter(self.root)
+
+    @langchain_tool
+    def delete(keys: list[str], ids: Ids) -> None:
+        """Delete."""
+        deleted.extend([*keys, *ids])
+
+    deleted, model = [], ScriptedModel([call("delete", keys=["a"], ids=["bcd"]), "Done."])
+    assert runner.run(Agent("cleaner", model=model, tools=[delete]), "Go.").status == "completed"
+    assert deleted == ["a", "bcd"]

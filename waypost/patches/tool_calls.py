@@ -9,7 +9,7 @@ from traceback import walk_tb
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool, StructuredTool, base
 from langchain_core.tools.base import _DirectlyInjectedToolArg
 from langchain_core.utils.pydantic import is_basemodel_instance
 
@@ -19,6 +19,7 @@ from waypost.engine.bridge import Caller
 from waypost.engine.scope import Scope, current, in_tool, node_scope
 from waypost.errors import Forbidden
 from waypost.patches.nodes import NODE
+from waypost.storage.classes import input_name
 
 Input = Any
 """Arguments by name, an instance of the tool's schema, or the value of its only parameter."""
@@ -37,6 +38,7 @@ PASSES_THROUGH = "waypost_passes_through"
 _Tool: Any = BaseTool
 _Structured: Any = StructuredTool
 _run, _arun, _ainvoke = _Tool.run, _Tool.arun, _Structured.ainvoke
+_format_output = base._format_output
 
 
 @cache
@@ -77,6 +79,14 @@ def install(record: Record) -> None:
         return await (_Tool.ainvoke if is_in_run and _is_sync(tool) else _ainvoke)(tool, *args, **kwargs)
 
     _Tool.run, _Tool.arun, _Structured.ainvoke = run, arun, ainvoke
+    base._format_output = _noting_errors
+
+
+def _noting_errors(content: Any, artifact: Any, tool_call_id: str | None, name: str, status: str) -> Any:
+    """A tool with `handle_tool_error` gives code its error as plain text. Only here is that told from a result."""
+    if status == "error" and (scope := current.get()) and scope.task and scope.task.tool == name:
+        scope.task.has_reported_error = True
+    return _format_output(content, artifact, tool_call_id, name, status)
 
 
 def _is_sync(tool: Any) -> bool:
@@ -134,7 +144,9 @@ def refused_its_input(error: BaseException) -> bool:
 def by_name(tool: BaseTool, given: Input) -> Mapping[str, Any]:
     if isinstance(given, Mapping):
         return given
-    return dict(given) if is_basemodel_instance(given) else {next(iter(tool.args), "input"): given}
+    if is_basemodel_instance(given):
+        return {input_name(type(given), name): value for name, value in given}
+    return {next(iter(tool.args), "input"): given}
 
 
 def _own_args(tool: Any, given: Input) -> dict[str, Any]:

@@ -109,3 +109,9 @@ def reachable(annotations: Iterable[Any], enters: typing.Callable[[type], bool])
             seen[id(each)] = each
             waiting += fields_of(each).values() if isinstance(each, type) and enters(each) else parts_of(each)
     return list(seen.values())
+
+
+def input_name(cls: type, field: str) -> str:
+    """The name under which a class's validation takes a field: its alias, if it has a plain one."""
+    alias = getattr(getattr(cls, "model_fields", {}).get(field), "validation_alias", None)
+    return alias if isinstance(alias, str) else field

@@ -1,13 +1,10 @@
 """Converts between Waypost's tools and LangChain's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
-from langchain_core.utils.function_calling import convert_to_openai_function
-from pydantic import BaseModel, ValidationError
 
 from waypost.errors import Abandoned, InvalidInput, ToolError
 from waypost.models import media
@@ -15,44 +12,16 @@ from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH
 from waypost.plain import as_text
 from waypost.tools.definition import Tool
 from waypost.tools.langchain_calls import LangChainFunction
-from waypost.tools.schemas import Checked, ModelParameters, Parameters, SchemaParameters
+from waypost.tools.langchain_schemas import CheckedFirst
 from waypost.tools.toolbox import wire_name
-
-
-class _AsGiven:
-    """Checks the arguments, but passes them on unparsed. LangChain parses them, and would convert them twice."""
-
-    def __init__(self, parameters: Parameters, original: BaseTool) -> None:
-        self._parameters = parameters
-        self._original = original
-        self.schema = parameters.schema
-
-    def check(self, args: Mapping[str, Any]) -> Checked:
-        checked = self._parameters.check(args)
-        whole = self._original.args_schema
-        # The schema that models see has lost the validators. Injected arguments are not ours to check.
-        if isinstance(whole, type) and issubclass(whole, BaseModel):
-            try:
-                whole.model_validate(checked.read or args)
-            except ValidationError as error:
-                if problems := [each["msg"] for each in error.errors() if each["type"] != "missing"]:
-                    raise InvalidInput("; ".join(problems)) from None
-        return replace(checked, raw=dict(checked.read or args))
 
 
 def from_langchain(original: BaseTool) -> Tool:
     if made_from := vars(original).get(OPTIONS) or vars(original).get(PASSES_THROUGH):
         return cast(Tool, made_from)  # It came from `as_langchain()`, and keeps its gate.
-    described = original.tool_call_schema
-    parameters: Parameters
-    if original.args_schema is not None and isinstance(described, type) and issubclass(described, BaseModel):
-        parameters = ModelParameters(described)
-    else:
-        parameters = SchemaParameters(convert_to_openai_function(original)["parameters"], original.name)
-
     is_async = getattr(original, "coroutine", type(original)._arun is not BaseTool._arun)
     function = LangChainFunction(original).acall if is_async else LangChainFunction(original).call
-    return Tool(original.name, original.description, function, _AsGiven(parameters, original), original=original)
+    return Tool(original.name, original.description, function, CheckedFirst(original), original=original)
 
 
 def _content(result: Any) -> str | list[Any]:

@@ -14,10 +14,8 @@ from weakref import finalize
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_function
 from langgraph.errors import ParentCommand
 from langgraph.types import Command
-from pydantic import BaseModel
 
 from waypost.engine import failures
 from waypost.engine.control_flow import Failed, as_halt
@@ -34,39 +32,11 @@ from waypost.tools.context import ToolContext
 from waypost.tools.definition import Tool
 from waypost.tools.execution import propose
 from waypost.tools.invoking import Ending
-from waypost.tools.schemas import Checked, ModelParameters, Parameters
+from waypost.tools.langchain_schemas import LeftToTheTool
+from waypost.tools.schemas import Parameters
 
 _BARE = ToolMessage("", tool_call_id="")
 _known: dict[int, Tool] = {}
-
-
-class _OwnParameters:
-    """The tool checks its arguments itself. They are parsed here only for a rule, which may then raise."""
-
-    def __init__(self, original: BaseTool) -> None:
-        described = original.tool_call_schema
-        self._model = described if isinstance(described, type) and issubclass(described, BaseModel) else None
-        self._defaults = {
-            name: part["default"]
-            for name, part in original.args.items()
-            if isinstance(part, dict) and "default" in part
-        }
-        self.schema: dict[str, Any] = {"type": "object", "properties": {}}
-        with suppress(Exception):  # A tool that only code calls may have parameters that no schema describes.
-            self.schema = plain(convert_to_openai_function(original)["parameters"])
-
-    @cached_property
-    def parser(self) -> ModelParameters | None:
-        with suppress(Exception):
-            return ModelParameters(self._model) if self._model else None
-        return None
-
-    def check(self, args: Mapping[str, Any]) -> Checked:
-        with suppress(InvalidInput):
-            if self.parser:
-                known = {name: value for name, value in args.items() if name in self.schema["properties"]}
-                return self.parser.check(known)
-        return Checked(self._defaults | dict(args), dict(args))
 
 
 def as_tool(original: BaseTool) -> Tool:
@@ -76,7 +46,7 @@ def as_tool(original: BaseTool) -> Tool:
             original.name,
             original.description,
             print,
-            _OwnParameters(original),
+            LeftToTheTool(original),
             is_foreign=True,
             timeout=None,
             repeatable=True,
@@ -91,8 +61,8 @@ def as_tool(original: BaseTool) -> Tool:
 def checker_of_edits(tool: Tool, proposed: Mapping[str, Any]) -> Parameters | None:
     """What can tell whether an edit of these arguments fits the tool. None if only its schema can."""
     own = tool.parameters
-    if isinstance(own, _OwnParameters):
-        return own.parser if own.check(proposed).parsed else None
+    if isinstance(own, LeftToTheTool):
+        return own.of_edits if own.parsed(proposed) else None
     return own
 
 
@@ -139,7 +109,9 @@ class ForeignCall:
         try:
             call = await propose(scope, tool, self.stored_args, step.id)
             if callable(tool.approval) or tool.verify or tool.undo:  # These get the arguments by way of JSON.
-                arguments.refuse_changed(self.args, call.proposed.checked.values)
+                checked = call.proposed.checked
+                arguments.refuse_changed(self.args, checked.values)
+                arguments.refuse_changed(self.given, checked.parsed, "input")
         except InvalidInput as error:
             return self._refusal(InvalidInput(f"The arguments do not fit {tool.name}: {error}."))
         has_run = False
@@ -222,6 +194,7 @@ class ForeignCall:
             detail = {"error": failures.stored(error), "broke_in": attempt.journal.fence if how != ending.how else None}
             return replace(ending, how=how, detail=detail, live=(error,))
         value, kept = self.stored(scope, result) if has_run else (result, {})
+        kept |= {"status": "error"} if body.task and body.task.has_reported_error else {}
         ending = invoking.returned(value, tool, began)
         return replace(
             ending,

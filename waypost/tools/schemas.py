@@ -14,7 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from waypost.errors import InvalidInput
 from waypost.plain import dumps, plain, shorten
-from waypost.storage.classes import fields_of
+from waypost.storage.classes import fields_of, input_name
 from waypost.tools import arguments, identity
 from waypost.tools.arguments import Misfit, Problem
 
@@ -69,9 +69,9 @@ class ModelParameters:
         except Exception as error:  # A validator of the user's that raised something else.
             raise InvalidInput(f"{type(error).__name__}: {error}") from None
 
-    def check(self, args: Mapping[str, Any]) -> Checked:
+    def check(self, args: Mapping[str, Any], *, strict_fields: bool = True) -> Checked:
         read = arguments.for_pydantic(dict(args), self._marked)
-        parsed = self._validate(read, True)
+        parsed = self._validate(read, strict_fields)
         values = {name: getattr(parsed, own) for own, name in self._names.items()}
         values |= parsed.model_extra or {}
         return Checked(values, identity.of_record(parsed), read=read, parsed=parsed, names=self._names)
@@ -115,8 +115,7 @@ class _Described(GenerateJsonSchema):
 
 def _described(schema: dict[str, Any], cls: type) -> dict[str, Any]:
     for name, annotation in fields_of(cls).items():
-        alias = cls.model_fields[name].validation_alias if issubclass(cls, BaseModel) else None
-        part = schema.get("properties", {}).get(alias if isinstance(alias, str) else name)
+        part = schema.get("properties", {}).get(input_name(cls, name))
         if part is not None and (text := _description_in(annotation)):
             part.setdefault("description", text)
     return schema
