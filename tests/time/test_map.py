@@ -282,3 +282,15 @@ def test_the_roots_money_limit_covers_the_items_of_its_items(db, monkeypatch):
         while run.pending:
             run = runner.approve(run.pending[0].id)
         assert got(run) == 2
+
+
+def test_a_replay_finds_a_difference_in_an_item(db):
+    def batch(factor):
+        return over(flow(lambda n: n * (factor if n == 2 else 1)))
+
+    with Runner(same := batch(1), db=db) as runner:
+        run = runner.run(same, {"given": [1, 2, 3]})
+        assert runner.replay(run.id, allow_nodes=True).ok
+    with Runner(batch(100), db=db) as runner:
+        (item,) = (each for each in runner.runs(root=run.id) if got(each) == 2)
+        assert runner.replay(run.id, allow_nodes=True).difference.what.startswith(f"In item {item.id}: The output")

@@ -29,7 +29,7 @@ from waypost.records import ModelCall
 from waypost.runs import lifecycle
 from waypost.runs.forks import refuse_own_nodes
 from waypost.runs.registry import Registry
-from waypost.storage import blobs, copies, replies, steps
+from waypost.storage import blobs, copies, items, replies, steps
 from waypost.storage.database import Row, Tx, open_database
 from waypost.storage.recalls import ERASED
 from waypost.storage.runs import RunStore, RunTx, find_run, read_value, working_values
@@ -117,6 +117,18 @@ class _Record:
 
 
 async def replay(services: Services, registry: Registry, run_id: str, allow_nodes: bool) -> Replay:
+    """The run, and then its items. To the run itself, a `map` is one step that gives their stored results."""
+    matched = 0
+    for each in (run_id, *await services.store.db.read(lambda tx: items.family(tx, run_id))):
+        found = await _replay_alone(services, registry, each, allow_nodes)
+        matched += found.model_calls
+        if difference := found.difference:
+            what = difference.what if each == run_id else f"In item {each}: {difference.what}"
+            return Replay(run_id, matched, replace(difference, what=what))
+    return Replay(run_id, matched, None)
+
+
+async def _replay_alone(services: Services, registry: Registry, run_id: str, allow_nodes: bool) -> Replay:
     def look(tx: Tx) -> tuple[Row, Definition, _Record, copies.Tables, Any]:
         row = find_run(tx, run_id)
         definition = registry.for_run(tx, row)
