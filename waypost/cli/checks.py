@@ -6,21 +6,18 @@ import logging
 import os
 import shutil
 import sqlite3
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 from waypost.cli.common import Setup
-from waypost.errors import Incompatible, NotFound, WaypostError, describe
-from waypost.records import UNFINISHED
+from waypost.errors import WaypostError, describe
 from waypost.settings import Settings, load_settings
-from waypost.storage.database import Database, Row, Tx, database_file, open_database
+from waypost.storage.database import Database, Tx, database_file, open_database
 from waypost.storage.migrations import Outdated
-from waypost.storage.runs import RunTx, app_of
+from waypost.storage.runs import app_name
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.variables import is_tracing_on, langsmith_variable
 
@@ -59,33 +56,6 @@ async def examine(app: str | None, db: str | None) -> AsyncIterator[Finding]:
                     yield Finding(part, "fail", mask_secrets(describe(error)))
 
 
-async def _misfits(db: Database, code: "Code") -> dict[str, list[str]]:
-    """For each workflow, why this code would refuse each of its unfinished runs that does not fit. No node runs."""
-    from waypost.runs import lifecycle
-    from waypost.runs.registry import Registry, UnknownItem
-
-    registry, found = Registry(), defaultdict(list)
-    for each in code.workflows:
-        registry.add(each)
-
-    def why_not(run: Row, tx: Tx) -> str | None:
-        try:
-            lifecycle.check_code(RunTx(tx, run), registry.for_run(tx, run))
-        except UnknownItem:
-            return None  # The code of a map's item may be made only while its root runs.
-        except NotFound:
-            return f"It has no such workflow. Keep the old one beside the new, or cancel them, such as run {run['id']}."
-        except Incompatible as error:
-            return str(error)
-        return None
-
-    sql = "SELECT * FROM runs WHERE status IN :unfinished ORDER BY created_at"
-    for run in await db.read(lambda tx: tx.all(sql, unfinished=list(UNFINISHED))):
-        if reason := await db.read(partial(why_not, run)):
-            found[app_of(run)].append(reason)
-    return found
-
-
 class _Doctor:
     def __init__(self, app: str | None, db: str | None, closing: AsyncExitStack) -> None:
         self.given: Settings | None = None
@@ -117,7 +87,8 @@ class _Doctor:
             return
         # In a thread, since the code may call asyncio.run.
         self._code = await asyncio.to_thread(Setup(self._app).code)
-        yield "ok", f"It has {', '.join(each.name for each in self._code.workflows)}."
+        names = (app_name(each.name, each.pinned_version) for each in self._code.workflows)
+        yield "ok", f"It has {', '.join(names)}."
 
     async def check_settings(self) -> AsyncIterator[Result]:
         self.given = load_settings(db=self._address, app=self._app)
@@ -215,11 +186,10 @@ class _Doctor:
             advice = row["error"] or "Start `waypost worker` with that code, or more workers."
             yield "warn", f"Runs of {row['workflow']} with no owner for over a minute: {row['n']:,}. {advice}"
         if self._db and self._code:
-            for app, reasons in sorted((await _misfits(self._db, self._code)).items()):
-                yield (
-                    "warn",
-                    f"Unfinished runs of {app} that this code cannot go on with: {len(reasons):,}. {reasons[0]}",
-                )
+            from waypost.cli.deploying import warnings
+
+            for warning in await warnings(self._db, self._code.workflows):
+                yield "warn", warning
 
     async def check_redis(self) -> AsyncIterator[Result]:
         if not self._settings.redis:

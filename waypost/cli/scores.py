@@ -65,10 +65,13 @@ async def with_pins(
     for app in sorted(stored | needed | loaded):
         workflow, _, pin = app.partition("/")
         version = pin or None
-        if not (version or app in loaded) or name not in (None, workflow):
+        is_adopted = not version and app not in loaded and app in needed and workflow in pinned
+        if not (version or app in loaded or is_adopted) or name not in (None, workflow):
             continue
         if newest.get(workflow) == version:
             role = "live"
+        elif is_adopted:
+            role = f"its runs go on with {newest[workflow]}"
         elif app in needed:
             role = "needed" if app in loaded or not parts else "needed, and missing from your code"
         else:

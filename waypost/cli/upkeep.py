@@ -56,7 +56,7 @@ def versions(
     if as_json:
         return output.write_json(rows)
     role = "ROLE" if any(row["role"] for row in rows) else ""
-    head = ("AGENT", "VERSION", "RUNS", "COMPLETED", "TURNS", "COST", "FEEDBACK", role)
+    head = ("NAME", "VERSION", "RUNS", "COMPLETED", "TURNS", "COST", "FEEDBACK", role)
     return output.write_table(head, map(_cells, rows), f"There are no runs{f' of {name}' if name else ''} to compare.")
 
 
