@@ -112,6 +112,38 @@ def test_undo_lists_first_what_it_can_and_cannot_reverse(waypost, deploy):
     assert waypost("approve", undo.json["pending"][0]["id"]).json["left"] == [{"tool": "mail", "args": {"to": "li"}}]
 
 
+def test_a_second_undo_says_so_and_prints_no_call_as_if_it_were_new(waypost, deploy):
+    run = waypost("run", "order", "{}", "--json").json["id"]
+    assert "undo_pay" in waypost("undo", run).err
+    again = waypost("undo", run).err
+    assert "has an undo already" in again and "undo_pay" not in again and effects().count("unpay") == 1
+
+
+def test_an_item_is_decided_aloud_and_replayed_with_its_parents_code_but_not_undone_or_forked(waypost, deploy):
+    (request,) = waypost("run", "batch", "{}", "--json").json["pending"]
+    assert "by maria" in waypost("answer", request["id"], "6", "--by", "maria").err
+    item = request["run_id"]
+    assert waypost("replay", item, "--allow-nodes").code == 0
+    waypost("undo", item, "--dry-run").refused("cannot be undone by itself")
+    waypost("fork", item, "--allow-nodes").refused("Fork that one")
+
+
+def test_a_rejection_that_needs_no_code_does_not_say_that_the_code_is_missing(waypost, deploy):
+    (request,) = waypost("run", "batch", "{}", "--json").json["pending"]
+    said = waypost("reject", request["id"], "--no-wait").err
+    assert "is queued" in said and "not loaded" not in said
+
+
+def test_the_doctor_sees_a_changed_tool_that_a_node_calls(waypost, deploy, monkeypatch):
+    gated = APP.replace("@tool\ndef mail(to: str)", "@tool(approval=True)\ndef mail(to: str)")
+    for name, code in (("old", gated), ("new", gated.replace("mail(to: str)", "mail(to: str, copy: str = '')"))):
+        Path(f"{name}_mailer.py").write_text(code, encoding="utf-8")
+    assert waypost("run", "order", "{}", "--app", "old_mailer.py").code == 3
+    for app, is_warned in (("old_mailer.py", False), ("new_mailer.py", True)):
+        found = waypost("doctor", "--json", "--app", app).json
+        assert any("copy was added" in each["says"] for each in found) == is_warned
+
+
 def test_items_are_counted_on_their_root_and_listed_when_asked_for(waypost, deploy):
     (request,) = waypost("run", "batch", "{}", "--json").json["pending"]
     assert waypost("answer", request["id"], "6").json == [2, 4, 6]
@@ -131,6 +163,11 @@ def test_versions_says_when_the_code_from_before_the_first_version_can_be_remove
     assert roles() == [(None, None)]
     deploy("_2")
     assert roles() == [(None, "needed"), ("2", "live")]
+    assert "tied to no version" not in " ".join(waypost("doctor").out.split())
+    deploy("2")
+    assert roles() == [(None, "its runs go on with 2"), ("2", "live")]
+    assert "so go on with version 2: 1." in " ".join(waypost("doctor").out.split())
+    deploy("_2")
     waypost("cancel", run)
     waypost("schedule", "daily", "@daily", "--workflow", "listen")
     assert roles() == [(None, "can be removed"), ("2", "live")]

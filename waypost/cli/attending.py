@@ -43,7 +43,7 @@ def attend(
     begin: Begin,
     options: FollowOptions,
     *,
-    known: Callable[["AsyncRunner"], Awaitable[str]] | None = None,
+    known: Callable[["AsyncRunner"], Awaitable[str | None]] | None = None,
 ) -> NoReturn:
     """Call `begin`, which starts, resumes or decides a run. Follow it to its next stop, and exit with its status.
 
@@ -52,8 +52,8 @@ def attend(
     follower = _Follower(options)
 
     async def work(runner: "AsyncRunner") -> Run:
-        if known:
-            await follower.catch_up(runner, await known(runner), silently=True)
+        if known and (run_id := await known(runner)):
+            await follower.catch_up(runner, run_id, silently=True)
         return await follower.stay(runner, begin)
 
     with redirect_stdout(sys.stderr):  # What tools print is no part of the result.
@@ -178,10 +178,12 @@ class _Follower:
         try:
             # Shielded, so that if Ctrl-C comes while the run is being created, we still get its id and pause it.
             run = await asyncio.shield(beginning)
-            self.has_code = await runner.has_code_for(run.id)
+            was_not_needed = self.options.no_wait and self.options.named_app and not runner.workflows
+            self.has_code = bool(was_not_needed) or await runner.has_code_for(run.id)
             if self.has_code and not self.options.no_wait:
                 # After a decision for an item of a `map`, follow its parent, which may now be able to end.
                 while run.root and (root := await runner.get(run.root)).status in ("queued", "running", "sleeping"):
+                    await self.catch_up(runner, run.id)
                     run = root
                     self.progress = Progress(self.progress.screen, quiet=self.options.quiet)
                     await self.catch_up(runner, run.id, silently=True)

@@ -201,6 +201,12 @@ def choose(workflows: "Iterable[Definition]", name: str | None) -> "Definition":
     return next(iter(known.values())) if name is None else known[name]
 
 
+async def code_of(runner: "AsyncRunner", run_id: str) -> "Definition":
+    """The workflow in the user's code that a run needs. For an item of a `map`, that is its outermost parent's."""
+    run = await runner.get(run_id)
+    return await code_of(runner, run.root) if run.root else choose(runner.workflows.values(), run.workflow)
+
+
 def set_up_logging(settings: "Settings", level: str | None = None) -> None:
     from waypost.telemetry.logs import STREAMS, configure_logging
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost.cli.common import Exit, Json, RunId, Setup, choose, with_runner
+from waypost.cli.common import Exit, Json, RunId, Setup, choose, code_of, with_runner
 from waypost.cli.lazy import attending, listing, output, prompt, text
 from waypost.cli.running import AllowNodes
 from waypost.errors import InvalidInput, NotFound
@@ -128,7 +128,7 @@ def replay(setup: Setup, run_id: RunId, allow_nodes: AllowNodes = False, as_json
     """
 
     async def work(runner: "AsyncRunner") -> "Replay":
-        choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
+        await code_of(runner, run_id)
         return await runner.replay(run_id, allow_nodes=allow_nodes)
 
     with redirect_stdout(sys.stderr):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from waypost.cli.common import By, Exit, FollowOptions, Json, RunId, Setup, choose, with_runner
+from waypost.cli.common import By, Exit, FollowOptions, Json, RunId, Setup, choose, code_of, with_runner
 from waypost.cli.lazy import attending, listing, output, text, values
 from waypost.errors import Busy, InvalidInput
 
@@ -89,10 +89,9 @@ def resume(options: FollowOptions, run_id: RunId) -> None:
     """Go on with a paused, failed or crashed run."""
 
     async def known(runner: "AsyncRunner") -> str:
-        found = await runner.get(run_id)
-        if not (options.no_wait or found.root):
-            choose(runner.workflows.values(), found.workflow)
-        return found.id
+        if not options.no_wait:
+            await code_of(runner, run_id)
+        return (await runner.get(run_id)).id
 
     async def begin(runner: "AsyncRunner") -> "Run":
         try:
@@ -151,7 +150,7 @@ def fork(
     """Branch a run from a turn, without repeating its writes."""
 
     async def begin(runner: "AsyncRunner") -> "Run":
-        definition = choose(runner.workflows.values(), (await runner.get(run_id)).workflow)
+        definition = await code_of(runner, run_id)
         given = None if input is None else input_for(definition, input, form)
         return await runner.fork(
             run_id, at, input=given, model=model, allow_nodes=allow_nodes, by=options.by, wait=False

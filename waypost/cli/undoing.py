@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from waypost.cli.common import FollowOptions, RunId, Yes, choose, confirm
+from waypost import payloads
+from waypost.cli.common import FollowOptions, RunId, Yes, code_of, confirm
 from waypost.cli.lazy import attending, output, text
 
 if TYPE_CHECKING:
@@ -24,23 +25,30 @@ def undo(
 ) -> None:
     """Reverse a run's writes, newest first. An unfinished run is cancelled."""
 
-    async def look(runner: "AsyncRunner") -> "tuple[Run, list[Reversal]]":
-        return await runner.get(run_id), await runner.undo_plan(run_id)
+    async def look(runner: "AsyncRunner") -> "tuple[Run, list[Reversal], str | None]":
+        begun = [each.payload.run for each in await runner.events(run_id) if isinstance(each.payload, payloads.Undo)]
+        return await runner.get(run_id), await runner.undo_plan(run_id), next(iter(begun), None)
 
-    run, plan = options.on_database(look)
+    run, plan, earlier = options.on_database(look)
     if dry_run:
         output.write_json(plan) if options.as_json else _describe(output.stdout(), run, plan)
         return
     _describe(output.stderr(), run, plan)
-    confirm(f"Undo run {run.id}?", yes or options.no_input)
+    if earlier:
+        output.note(f"Run {run.id} has an undo already, which is run {earlier}. No write is reversed twice.")
+    else:
+        confirm(f"Undo run {run.id}?", yes or options.no_input)
+
+    async def known(runner: "AsyncRunner") -> str | None:
+        return earlier
 
     async def begin(runner: "AsyncRunner") -> "Run":
         if not options.no_wait:
-            choose(runner.workflows.values(), run.workflow)
+            await code_of(runner, run_id)
         return await runner.undo(run_id, by=options.by, wait=False)
 
     runner = options.runner(need_code=not options.no_wait, create=False)
-    attending.attend(runner, begin, options)
+    attending.attend(runner, begin, options, known=known)
 
 
 def _describe(screen: "Screen", run: "Run", plan: "Sequence[Reversal]") -> None:

@@ -130,7 +130,7 @@ class Reader:
 
     async def undo_plan(self, run_id: str) -> list[Reversal]:
         """What `undo` would do about each of a run's writes, newest first. This changes nothing."""
-        return await self._read(lambda tx: reversals.plan(tx, find_run(tx, run_id)["id"]))
+        return await self._read(lambda tx: reversals.plan(tx, reversals.whole(tx, run_id)["id"]))
 
     async def wake(self) -> None:
         """Act on every timer, deadline, reminder and signal whose time has come. That may queue runs."""

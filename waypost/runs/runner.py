@@ -18,9 +18,9 @@ from waypost.runs import lifecycle, schedules, starting
 from waypost.runs.deciding import Decider
 from waypost.settings import Settings, load_settings
 from waypost.spelling import check_options, checks_options
-from waypost.storage import items, retention, rewinds, waits
+from waypost.storage import items, retention, reversals, rewinds, waits
 from waypost.storage.branches import Start
-from waypost.storage.runs import RunTx, find_run
+from waypost.storage.runs import RunTx
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
@@ -213,10 +213,7 @@ class AsyncRunner(Decider):
         self._check_open()
         if by is not None:
             check_name("by", by)
-        original, _ = await self._read(lambda tx: (row := find_run(tx, run_id), self._code_for(tx, row, wait)))
-        if original["undoes"] or original["root"]:
-            whole = original["undoes"] or original["root"]
-            raise InvalidInput(f"Run {run_id} is part of run {whole}, and cannot be undone by itself.")
+        original, _ = await self._read(lambda tx: (row := reversals.whole(tx, run_id), self._code_for(tx, row, wait)))
         new = starting.prepare_undo(original, by)
 
         def begin(run: RunTx) -> str:

@@ -1,12 +1,21 @@
 """Which of a run's writes an undo would reverse, and marking those that it has."""
 
 from waypost import payloads
+from waypost.errors import InvalidInput
 from waypost.records import Reversal
 from waypost.storage import items, steps, views
 from waypost.storage.database import Row, Tx
 from waypost.storage.liveness import Owner
 from waypost.storage.runs import RunTx, find_run
 from waypost.storage.steps import UNSETTLED, Entry
+
+
+def whole(tx: Tx, run_id: str) -> Row:
+    """A run that can be undone. An item cannot, since its parent has used its result, and neither can an undo."""
+    run = find_run(tx, run_id)
+    if larger := run["undoes"] or run["root"]:
+        raise InvalidInput(f"Run {run_id} is part of run {larger}, and cannot be undone by itself.")
+    return run
 
 
 def plan(tx: Tx, run_id: str, keys: list[str] | None = None) -> list[Reversal]:
