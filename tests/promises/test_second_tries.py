@@ -125,6 +125,21 @@ def test_parallel_calls_with_one_prompt_and_other_options_keep_their_own_replies
     assert runner.answer(run.pending[0].id, "yes").output == values
 
 
+def test_a_parallel_call_that_is_new_leaves_the_reply_of_its_sibling_to_that(runner):
+    seeds = [[1, 2], [2]]
+
+    async def ask(mail, seed):
+        return json.loads((await NamesItsOptions().bind(seed=seed).ainvoke(mail)).text)["seed"]
+
+    async def main(mail):
+        replies = await asyncio.gather(*(ask(mail, seed) for seed in seeds.pop()))
+        interrupt("Go on?")
+        return replies
+
+    run = runner.run(Workflow("triage", entrypoint()(main)), "Hello.")
+    assert runner.answer(run.pending[0].id, "yes").output == [1, 2]
+
+
 def test_a_call_in_an_async_chain_keeps_its_reply_though_its_options_have_changed(runner):
     seeds = [2, 1]
 

@@ -46,7 +46,7 @@ class Unreached:
         same = (self._by_content[kind, input.digest], self._by_content[kind, None])
         equal: Iterator[Entry] = (each for each in chain(*same) if each.name in (name, ""))
         if input.signature:
-            equal = iter(_closest(list(equal), input))
+            equal = iter(_closest(list(equal), input, strand))
         if first := next(equal, None) or self._similar(kind, name, input, is_unordered, strand):
             yield first
             yield from equal
@@ -59,7 +59,8 @@ class Unreached:
         others = [each for each in self.entries.values() if each.kind == kind]
         if kind == "graph" and (entry := next((each for each in others if each.digest == input.digest), None)):
             return None if is_unordered else entry  # A graph is named by its nodes, which a deploy may change.
-        timed = _closest([each for each in others if each.clock and each.name == name and input.masked], input)
+        timed = [each for each in others if each.clock and each.name == name and input.masked]
+        timed = _closest(timed, input, strand) if input.signature else timed
         # Another strand may be working on its own day or hour, and a person's answer is for the day that was shown.
         unit: Unit = "minute" if kind == "question" else "day"
         scored = [
@@ -73,5 +74,7 @@ class Unreached:
         return next(alike, None) if kind == "model" and self._is_copy and not is_unordered else None
 
 
-def _closest(entries: list[Entry], input: Fingerprint) -> list[Entry]:
-    return [each for each in entries if each.signature == input.signature] or entries
+def _closest(entries: list[Entry], input: Fingerprint, strand: str | None) -> list[Entry]:
+    """Those with the input's signature. Failing that, this strand's own, since another's may yet be claimed."""
+    same = [each for each in entries if each.signature == input.signature]
+    return same or [each for each in entries if each.strand == strand or each.signature is None]
