@@ -121,6 +121,12 @@ def test_a_tool_that_waited_for_an_answer_goes_on_with_it(runner, paid):
     assert (run.result()["messages"][-1].text, paid) == ("yes: paid asking", ["asking"])
 
 
+def test_a_tool_that_waited_for_an_answer_goes_on_with_it_though_it_now_has_an_undo(old, paid):
+    asking = next(each for each in programs(paid.append) if each.name == "asking")
+    with Runner(Workflow("asking", asking.compiled, tools={"confirm": {"undo": print}}), db=old) as runner:
+        assert (runner.answer(run_of(runner, "asking").pending[0].id, "yes").status, paid) == ("completed", ["asking"])
+
+
 def answer_and_die(db, request_id):
     Runner(*programs(lambda _: die()), db=db).answer(request_id, "yes")
 

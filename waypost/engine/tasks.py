@@ -269,6 +269,10 @@ class Task:
     def has_unaccounted_writes(self) -> bool:
         return bool(self._unreached.owed)
 
+    @property
+    def has_unreached_steps(self) -> bool:
+        return bool(self._unreached.entries)
+
     def expects(self, kind: Kind, name: str) -> bool:
         """Whether the record has such a step that the code has not come to yet."""
         return any((each.kind, each.name) == (kind, name) for each in list(self._unreached.entries.values()))

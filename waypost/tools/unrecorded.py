@@ -52,7 +52,8 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
                 task.pass_over(kept[1].get("steps", []))
                 return call.recalled(scope, Outcome("done", kept[0], detail=kept[1]))
             with idle([step]):  # The steps that the tool makes are the node's own, and must not wait for this one.
-                if tool.undo or tool.verify:
+                # Steps that the node has yet to reach may be this call's, which could not find them from inside a step.
+                if kept or ((tool.undo or tool.verify) and not task.has_unreached_steps):
                     if not kept:
                         scope.keep(step.key, _ALLOWED, "result")
                     return await call.step(scope)
