@@ -1,12 +1,14 @@
 """A LangChain tool's rule gets what its own schema gives the tool, aliases and validators included."""
 
 from typing import Annotated
+from uuid import uuid4
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.tools import InjectedToolArg
 from langchain_core.tools import tool as langchain_tool
 from langgraph.prebuilt import InjectedState
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from tests.foreign.graphs import one_node
 from waypost import Agent, InvalidInput, Workflow, tool
@@ -95,3 +97,67 @@ def test_an_edit_cannot_set_an_injected_argument(runner):
     (request,) = runner.run(wiring("create_agent", {"to": "ann"}, True, [], TransferWithState), "Go.").pending
     with pytest.raises(InvalidInput, match="stays open"):
         runner.approve(request.id, args={"to": "ann", "state": {}})
+
+
+class Line(BaseModel):
+    cents: int
+    id: str = Field(default_factory=lambda: uuid4().hex)
+
+    @model_validator(mode="after")
+    def converted(self):
+        self.cents *= 100
+        return self
+
+
+class Booking(BaseModel):
+    line: Line
+    copies: list[str]
+    minutes: int | None = None
+    until: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def copied(cls, given):
+        given["copies"] = [*given["copies"], "audit"]
+        return given
+
+    @model_validator(mode="after")
+    def completed(self):
+        if (self.minutes is None) == (self.until is None):
+            raise ValueError("give minutes or until")
+        self.until = self.until or uuid4().hex
+        return self
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_tool_gets_the_ids_that_its_undo_gets_and_nothing_is_converted_twice(runner, place):
+    booked, undone = [], []
+    book = langchain_tool("book", description="Book.", args_schema=Booking)(lambda **args: booked.append(args))
+    args, options = {"line": {"cents": 5}, "copies": [], "minutes": 30}, {"undo": lambda args, _: undone.append(args)}
+    model = ScriptedModel([call("book", **args), "Done."])
+    workflow = {
+        "node": one_node(lambda: book.invoke(dict(args)), tools={"book": options}),
+        "create_agent": Workflow("w", create_agent(model, [book]), tools={"book": options}),
+        "Agent": Agent("w", model=model, tools=[tool(book, **options)]),
+    }[place]
+    runner.undo(start(runner, workflow, place).id)
+    assert [(each["line"].cents, each["copies"]) for each in booked] == [(500, ["audit"])] and undone == booked
+
+
+def test_a_validator_that_reads_an_injected_argument_leaves_the_rule_checked_types_and_the_tool_its_own_key(runner):
+    class Payment(BaseModel):
+        account: int
+        key: str = ""
+        user: Annotated[str, InjectedToolArg]
+
+        @model_validator(mode="after")
+        def keyed(self):
+            self.key = f"{self.user}:{uuid4().hex}"
+            return self
+
+    keys = []
+    pay = langchain_tool("pay", description="Pay.", args_schema=Payment)(lambda key, **_: keys.append(key[:4]))
+    options = {"approval": lambda args: args["account"] == 666, "effect": "idempotent"}
+    run = runner.run(one_node(lambda: pay.invoke({"account": "666", "user": "ann"}), tools={"pay": options}), {})
+    assert (run.status, keys) == ("waiting", [])
+    assert (runner.approve(run.pending[0].id).status, keys) == ("completed", ["ann:"])

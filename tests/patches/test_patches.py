@@ -48,6 +48,7 @@ REPLACED = [
     (BaseTool, "run", tool_calls._run, RUN),
     (BaseTool, "arun", tool_calls._arun, RUN),
     (StructuredTool, "ainvoke", tool_calls._ainvoke, "self input config **kwargs"),
+    (BaseTool, "_parse_input", tool_calls._parse_input, "self tool_input tool_call_id"),
     (base, "_format_output", tool_calls._format_output, "content artifact tool_call_id name status"),
     (BaseChatModel, "_generate_with_cache", chat_models._generate, GENERATE),
     (BaseChatModel, "_agenerate_with_cache", chat_models._agenerate, GENERATE),

@@ -132,14 +132,18 @@ def test_ids_inside_a_factorys_value_and_from_a_validator_are_kept_too(runner, m
 def test_a_password_that_a_factory_reads_is_not_kept(runner):
     passwords, used = ["open sesame"], []
 
-    @tool(undo=lambda args, _: used.append(args["password"]))
-    def place(password: str = Field(default_factory=lambda: passwords[-1])) -> None:
+    class Login(BaseModel):
+        password: str = Field(default_factory=lambda: passwords[-1])
+        auth: tuple[str, str] = Field(default_factory=lambda: ("shop", passwords[-1]))
+
+    @tool(undo=lambda args, _: used.extend([args["login"].password, args["login"].auth[1]]))
+    def place(login: Login) -> None:
         """Place an order."""
 
-    run = runner.run(Agent("buyer", model=ScriptedModel([call("place"), "Done."]), tools=[place]), "Go.")
+    run = runner.run(Agent("buyer", model=ScriptedModel([call("place", login={}), "Done."]), tools=[place]), "Go.")
     passwords.append("rotated")
     runner.undo(run.id)
-    assert used == ["rotated"]
+    assert used == ["rotated", "rotated"]
 
 
 def test_a_model_may_have_a_field_named_keys_or_iterate_in_its_own_way(runner):
@@ -155,3 +159,13 @@ def test_a_model_may_have_a_field_named_keys_or_iterate_in_its_own_way(runner):
     deleted, model = [], ScriptedModel([call("delete", keys=["a"], ids=["bcd"]), "Done."])
     assert runner.run(Agent("cleaner", model=model, tools=[delete]), "Go.").status == "completed"
     assert deleted == ["a", "bcd"]
+
+
+@pytest.mark.parametrize("make", [lambda function: function, langchain_tool], ids=["Waypost's", "LangChain's"])
+def test_an_id_that_a_validator_makes_hides_no_repeat(runner, make):
+    def pay(payment: Payment) -> None:
+        """Pay."""
+        paid.append(payment)
+
+    paid, model = [], ScriptedModel([call("pay", payment={}), call("pay", payment={}), "Done."])
+    assert (runner.run(Agent("buyer", model=model, tools=[make(pay)]), "Go.").status, len(paid)) == ("waiting", 1)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from functools import cache, partial, wraps
 from itertools import dropwhile
 from traceback import walk_tb
@@ -38,7 +39,10 @@ PASSES_THROUGH = "waypost_passes_through"
 _Tool: Any = BaseTool
 _Structured: Any = StructuredTool
 _run, _arun, _ainvoke = _Tool.run, _Tool.arun, _Structured.ainvoke
-_format_output = base._format_output
+_format_output, _parse_input = base._format_output, _Tool._parse_input
+
+_Change = Callable[[dict[str, Any]], dict[str, Any]]
+_after_parsing: ContextVar[tuple[BaseTool, _Change] | None] = ContextVar("waypost_after_parsing", default=None)
 
 
 @cache
@@ -79,7 +83,23 @@ def install(record: Record) -> None:
         return await (_Tool.ainvoke if is_in_run and _is_sync(tool) else _ainvoke)(tool, *args, **kwargs)
 
     _Tool.run, _Tool.arun, _Structured.ainvoke = run, arun, ainvoke
-    base._format_output = _noting_errors
+    base._format_output, _Tool._parse_input = _noting_errors, _parse_and_change
+
+
+def after_parsing(tool: BaseTool, change: _Change | None) -> None:
+    """Have the tool's next call in this context take `change` of its parsed arguments.
+
+    Passing it values that are parsed already would not do, since its validators would convert them again.
+    """
+    _after_parsing.set(change and (tool, change))
+
+
+def _parse_and_change(self: BaseTool, tool_input: Input, tool_call_id: str | None) -> Any:
+    parsed = _parse_input(self, tool_input, tool_call_id)
+    if (wanted := _after_parsing.get()) and wanted[0] is self and isinstance(parsed, dict):
+        _after_parsing.set(None)
+        return wanted[1](parsed)
+    return parsed
 
 
 def _noting_errors(content: Any, artifact: Any, tool_call_id: str | None, name: str, status: str) -> Any:

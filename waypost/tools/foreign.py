@@ -24,7 +24,7 @@ from waypost.engine.scope import Scope, current
 from waypost.engine.tasks import Step
 from waypost.errors import InvalidInput, describe
 from waypost.patches.library_tools import stays_in_state
-from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, by_name, refused_its_input
+from waypost.patches.tool_calls import OPTIONS, PASSES_THROUGH, Input, after_parsing, by_name, refused_its_input
 from waypost.plain import as_text, plain, shown
 from waypost.tools import arguments, from_nodes, invoking, made_defaults, named_options
 from waypost.tools.admission import Begun, Call, Outcome
@@ -61,9 +61,7 @@ def as_tool(original: BaseTool) -> Tool:
 def checker_of_edits(tool: Tool, proposed: Mapping[str, Any]) -> Parameters | None:
     """What can tell whether an edit of these arguments fits the tool. None if only its schema can."""
     own = tool.parameters
-    if isinstance(own, LeftToTheTool):
-        return own.of_edits if own.parsed(proposed) else None
-    return own
+    return own.of_edits(proposed) if isinstance(own, LeftToTheTool) else own
 
 
 def recorded_as(original: BaseTool) -> Tool:
@@ -174,7 +172,8 @@ class ForeignCall:
         def proceed() -> Awaitable[Any]:
             nonlocal has_run
             has_run = True
-            return self.make(self._input(tool, begun))
+            after_parsing(self.original, made_defaults.for_langchain(tool, begun.checked))
+            return self.make(self._input(begun))
 
         try:
             async with invoking.running(body):
@@ -203,12 +202,12 @@ class ForeignCall:
             is_reusable="value" not in kept and "lost" not in kept,
         )
 
-    def _input(self, tool: Tool, begun: Begun) -> Input:
-        """The input as it was given, with whatever a person changed and the ids that were made for it."""
-        args, made = begun.entry.args, made_defaults.for_langchain(tool, begun.checked)
+    def _input(self, begun: Begun) -> Input:
+        """The input as it was given, with whatever a person changed."""
+        args = begun.entry.args
         exact = args | begun.checked.read  # LangChain would round a long number.
-        changed = {name: exact[name] for name, value in args.items() if self.stored_args.get(name, ...) != value} | made
-        if args == self.stored_args and not made and not isinstance(self.given, Mapping):
+        changed = {name: exact[name] for name, value in args.items() if self.stored_args.get(name, ...) != value}
+        if args == self.stored_args and not isinstance(self.given, Mapping):
             return self.given
         given = by_name(self.original, self.given)
         return {name: value for name, value in given.items() if name in args or name not in self.args} | changed

@@ -20,7 +20,7 @@ from waypost.engine.threads import is_async
 from waypost.errors import ToolError, describe
 from waypost.models import media
 from waypost.models.sdks import is_instance
-from waypost.patches import tool_config
+from waypost.patches import tool_calls, tool_config
 from waypost.plain import plain, shorten
 from waypost.telemetry.masking import mask_secrets
 from waypost.telemetry.tracing import span
@@ -76,7 +76,8 @@ async def invoke(scope: Scope, call: Call, begun: Begun, function: Any = None) -
     takes = tool.context_names if function is tool.function else _context_names(function, tool)
     # A copy, so that a tool which changes its arguments does not change the call, or its next attempt.
     values = deepcopy(checked.values if checked.raw is None else checked.raw)
-    values |= {} if checked.raw is None else made_defaults.for_langchain(tool, checked)
+    if tool.original is not None:
+        tool_calls.after_parsing(tool.original, made_defaults.for_langchain(tool, checked))
     bound = partial(function, **(values | dict.fromkeys(takes, context)))
     is_awaited = tool.is_async if function is tool.function else is_async(function)
     proceed = partial(services.threads.call, bound, is_async=is_awaited, patience=tool.timeout)

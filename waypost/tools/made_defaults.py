@@ -1,38 +1,57 @@
-"""The ids and times that validation fills in for a call's arguments, by a default factory or a validator.
+"""The ids and times that validation makes for a call's arguments, by a default factory or a validator.
 
 Each validation makes new ones. A write stores those that it begins with, so that a retry, its `verify` and its undo
 all mean the same thing.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, PydanticUserError, RootModel, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from waypost.plain import digest, plain
-from waypost.storage.classes import input_name
 from waypost.storage.steps import Entry
 from waypost.telemetry.credentials import is_named_secret
 from waypost.telemetry.masking import mask_secrets
+from waypost.tools import identity
 from waypost.tools.definition import Tool
-from waypost.tools.schemas import Checked
+from waypost.tools.schemas import Checked, Path
 
-Path = tuple[str, ...]
-"""The way to a value, by the names that a call gives."""
+Swap = Callable[[Path, Any, bool], Any]
+"""Takes a scalar's path, the scalar and whether a factory filled its field. Returns what is to stand in its place."""
 
 _SCALARS = (str, int, float, Decimal, UUID, date, time)
 
 
+def check(tool: Tool, args: Mapping[str, Any]) -> Checked:
+    """Check a call's arguments, and find what was made for them: by a factory, or anew in a second validation."""
+    checked = tool.parameters.check(args)
+    if not checked.may_vary or tool.effect == "read":
+        return checked
+    again = tool.parameters.check(args)
+    second, made = dict[Path, Any](), dict[Path, Any]()
+
+    def note(path: Path, value: Any, is_from_factory: bool) -> Any:
+        return made.setdefault(path, value) if is_from_factory or second.get(path, value) != value else value
+
+    _swapped(again.parsed, lambda path, value, _: second.setdefault(path, value))
+    _swapped(checked.parsed, note)
+    # An id that a validator makes must not hide a repeat.
+    is_steady = again.canonical == checked.canonical
+    canonical = checked.canonical if is_steady else identity.of_json(checked.read, tool.parameters.schema)
+    return replace(checked, made=made, canonical=canonical)
+
+
 def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
     """The details that the entry lacks. Keys go by its arguments, so an edited call gets values of its own."""
-    made = {_key(entry, path): plain(each) for path, each in _made(checked).items() if not _is_secret(path, str(each))}
+    made = {_key(entry, path): plain(each) for path, each in checked.made.items() if not _is_secret(path, str(each))}
     return {"made": made} if made.keys() - entry.details.get("made", {}).keys() else {}
 
 
@@ -40,27 +59,34 @@ def restored(entry: Entry, checked: Checked) -> Checked:
     """The entry's arguments, as `checked`, with the values that its call first began with."""
     if checked.parsed is None or not (stored := entry.details.get("made")):
         return checked
+    made = dict(checked.made)
 
-    def as_stored(path: Path, fresh: Any) -> Any:
-        if (key := _key(entry, path)) in stored and plain(fresh) != stored[key]:
-            with suppress(ValueError, PydanticUserError):  # Its type has changed, or cannot be read from JSON.
-                return TypeAdapter(type(fresh)).validate_python(stored[key])
-        return fresh
+    def as_stored(path: Path, value: Any, _: bool) -> Any:
+        if (key := _key(entry, path)) not in stored:
+            return value
+        with suppress(ValueError, PydanticUserError):  # Its type has changed, or cannot be read from JSON.
+            value = value if plain(value) == stored[key] else TypeAdapter(type(value)).validate_python(stored[key])
+        made[path] = value
+        return value
 
-    parsed = _swapped(checked.parsed, checked.read, as_stored)
+    parsed = _swapped(checked.parsed, as_stored)
     values = checked.values | {name: getattr(parsed, own) for own, name in checked.names.items()}
-    return replace(checked, values=values, parsed=parsed)
+    return replace(checked, values=values, parsed=parsed, made=made)
 
 
-def for_langchain(tool: Tool, checked: Checked) -> dict[str, Any]:
-    """The arguments to hand a LangChain tool already parsed, since it would make ids of its own for them.
+def for_langchain(tool: Tool, checked: Checked) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
+    """What puts the call's ids into the arguments that a LangChain tool has parsed, in place of its own.
 
-    Its validators may expect what a model sends, so this is done only if something else relies on those ids.
+    None unless something else relies on those ids.
     """
-    if checked.parsed is None or not (tool.verify or tool.undo or tool.effect == "idempotent"):
-        return {}
-    made = {path[0] for path in _made(checked)}
-    return {name: deepcopy(part) for _, name, part in _parts(checked.parsed) if name in made}
+    if not (checked.made and (tool.verify or tool.undo or tool.effect == "idempotent")):
+        return None
+    names = {path[0] for path in checked.made}
+
+    def as_made(path: Path, value: Any, _: bool) -> Any:
+        return checked.made.get(path, value)
+
+    return lambda parsed: parsed | {name: _swapped(parsed[name], as_made, (name,)) for name in names & parsed.keys()}
 
 
 def _key(entry: Entry, path: Path) -> str:
@@ -72,51 +98,35 @@ def _is_secret(path: Path, text: str) -> bool:
     return mask_secrets(text) != text or any(is_named_secret(name, text) for name in path)
 
 
-def _made(checked: Checked) -> dict[Path, Any]:
-    made: dict[Path, Any] = {}
-    _swapped(checked.parsed, checked.read, made.setdefault)
-    return made
-
-
-def _swapped(value: Any, given: Any, swap: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """The parsed value, or a copy, with `swap` applied to each scalar for which the call gave nothing."""
+def _swapped(value: Any, swap: Swap, path: Path = (), is_from_factory: bool = False) -> Any:
+    """A parsed value with `swap` applied to each scalar in it. What changes is copied."""
     if isinstance(value, _SCALARS):
-        return swap(path, value) if given is None or given == "" else value
-    changed = {}
-    for place, name, part in _parts(value):
-        given_part = given if isinstance(value, RootModel) else _given_for(name, given)
-        if (new := _swapped(part, given_part, swap, (*path, str(name)))) is not part:
-            changed[place] = new
-    if not changed:
+        return swap(path, value, is_from_factory)
+    parts, filled = _parts(value)
+    swapped = ((at, part, _swapped(part, swap, (*path, str(at)), at in filled)) for at, part in parts)
+    if not (changed := {at: new for at, part, new in swapped if new is not part}):
         return value
     if isinstance(value, tuple):
-        return tuple.__new__(type(value), [changed.get(place, part) for place, part in enumerate(value)])
+        return tuple.__new__(type(value), [changed.get(at, part) for at, part in enumerate(value)])
     value = copy(value)
-    for place, new in changed.items():
+    for at, new in changed.items():
         if isinstance(value, dict | list):
-            value[place] = new
+            value[at] = new
         else:
-            object.__setattr__(value, place, new)
+            object.__setattr__(value, at, new)
     return value
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Each part's place in the value, its name in a call, and the part itself. A fixed default is left out."""
+def _parts(value: Any) -> tuple[Iterable[tuple[Any, Any]], set[str]]:
+    """A value's parts by their places, and the fields among those that a factory may have filled."""
     if isinstance(value, BaseModel):
-        for place, field in type(value).model_fields.items():
-            if (part := getattr(value, place, None)) is not field.default:
-                yield place, input_name(type(value), place), part
-    elif dataclasses.is_dataclass(value):
-        for each in dataclasses.fields(value):
-            if (part := getattr(value, each.name, None)) is not each.default:
-                yield each.name, each.name, part
-    elif isinstance(value, dict | list | tuple):
-        yield from ((at, at, part) for at, part in (value.items() if isinstance(value, dict) else enumerate(value)))
-
-
-def _given_for(name: Any, given: Any) -> Any:
-    if isinstance(given, Mapping):
-        return given.get(str(name))
-    if isinstance(given, list) and isinstance(name, int):
-        return given[name] if name < len(given) else None
-    return given  # A validator built the whole value from this.
+        fields = type(value).model_fields
+        filled = {name for name in fields.keys() - value.model_fields_set if fields[name].default_factory}
+        return [(name, getattr(value, name, None)) for name in fields], filled
+    if dataclasses.is_dataclass(value):
+        listed = dataclasses.fields(value)
+        filled = {each.name for each in listed if each.default_factory is not dataclasses.MISSING}
+        return [(each.name, getattr(value, each.name, None)) for each in listed], filled
+    if isinstance(value, dict):
+        return value.items(), set()
+    return enumerate(value) if isinstance(value, list | tuple) else (), set()

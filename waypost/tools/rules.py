@@ -14,6 +14,7 @@ from waypost.storage.requests import Ask
 from waypost.storage.runs import RunTx
 from waypost.storage.steps import Identity
 from waypost.telemetry.masking import mask_secrets
+from waypost.tools import made_defaults
 from waypost.tools.admission import Arguments, Call, Gate, Held
 from waypost.tools.context import ToolContext
 from waypost.tools.definition import Tool
@@ -24,7 +25,7 @@ RULE_SECONDS = 30
 
 async def judged(scope: Scope, tool: Tool, args: dict[str, Any], step: Identity) -> Arguments:
     """The arguments with what the rule says about them. It raises `InvalidInput` if they do not fit."""
-    checked, reason, needs = tool.parameters.check(args), f"{tool.name} needs approval.", tool.approval
+    checked, reason, needs = made_defaults.check(tool, args), f"{tool.name} needs approval.", tool.approval
     try:
         if callable(needs):
             context = ToolContext.of(scope.attempt, step)

@@ -22,6 +22,9 @@ _PYTHON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "list": 
 _NESTED = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf")
 _BY_NAME = ("properties", "$defs", "definitions")
 
+Path = tuple[str, ...]
+"""The way to a part of parsed arguments."""
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -38,6 +41,10 @@ class Checked:
     parsed: BaseModel | None = None
     names: Mapping[str, str] = field(default_factory=dict)
     """The name in `values` of each field of `parsed`."""
+    may_vary: bool = False
+    """Its schema has a factory or a validator, so another validation could give other values."""
+    made: Mapping[Path, Any] = field(default_factory=dict)
+    """The ids and times in `parsed` that validation made, as far as they have been looked for."""
 
 
 class Parameters(Protocol):
@@ -74,7 +81,13 @@ class ModelParameters:
         parsed = self._validate(read, strict_fields)
         values = {name: getattr(parsed, own) for own, name in self._names.items()}
         values |= parsed.model_extra or {}
-        return Checked(values, identity.of_record(parsed), read=read, parsed=parsed, names=self._names)
+        canonical = identity.of_record(parsed)
+        return Checked(values, canonical, read=read, parsed=parsed, names=self._names, may_vary=self._may_vary)
+
+    @cached_property
+    def _may_vary(self) -> bool:
+        core = str(self._model.__pydantic_core_schema__)
+        return any(word in core for word in ("default_factory", "'function-", "post_init", "'custom_init': True"))
 
     @cached_property
     def _marked(self) -> dict[str, Any]:
