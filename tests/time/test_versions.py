@@ -1,13 +1,15 @@
 """An item or an undo gets the code of its own run, whatever else of that name a process has loaded."""
 
+import asyncio
 import logging
 import sys
 from types import ModuleType
 
 import pytest
 
-from tests.time.support import flow
-from waypost import Incompatible, Runner
+from tests.time.support import flow, got
+from waypost import Agent, AsyncRunner, Incompatible, Runner, Workflow, tool
+from waypost.testing import ScriptedModel, call
 
 BILLING = """
 from tests.time.support import flow
@@ -66,3 +68,57 @@ def test_code_that_a_version_does_not_refer_to_is_never_taken_from_another(db):
         with pytest.raises(Incompatible, match="top of a module"):
             runner.resume(run.output["got"][0])
         assert "not in today's code" in runner.undo(run.id).pending[0].reason and log == []
+
+
+def clerk_of(user):
+    return Agent("clerk", model=ScriptedModel(lambda prompt: prompt[0].text[:20]), instructions=f"For {user}.")
+
+
+@pytest.mark.parametrize("made_in", ["node", "factory"])
+def test_items_never_get_the_agent_that_another_run_made_under_that_name(db, made_in):
+    def graph_with(clerk):
+        def work(user):
+            return [run.output for run in (clerk or clerk_of(user)).map(["One.", "Two."], concurrency=1)]
+
+        return flow(work).compiled
+
+    def factory(config):
+        return graph_with(clerk_of(config["configurable"]["thread_id"]))
+
+    async def both():
+        async with AsyncRunner(Workflow("w", factory if made_in == "factory" else graph_with(None)), db=db) as runner:
+            return await asyncio.gather(*(runner.run("w", {"given": each}, thread=each) for each in ("ann", "bo")))
+
+    assert [got(run) for run in asyncio.run(both())] == [["For ann."] * 2, ["For bo."] * 2]
+
+
+def test_in_a_new_process_an_item_waits_for_its_own_agent_and_takes_no_other_of_its_name(db):
+    ask = tool(lambda: None, name="ask", approval=True)
+    general = Agent("clerk", model=ScriptedModel([call("ask"), lambda p: p[0].text[:8]], by_turn=True), tools=[ask])
+    w = flow(lambda user: general.replace(instructions=f"For {user}.").map(["Go."])[0].output)
+    with Runner(w, db=db) as runner:
+        run = runner.run(w, {"given": "ann"})
+    with Runner(w, db=db) as runner:
+        runner.run(w, {"given": "bo"})
+        runner.approve(run.pending[0].id)
+        assert got(runner.wait(run.id)) == "For ann."
+
+
+def test_a_replay_tells_apart_two_maps_over_agents_of_one_name(db):
+    w = flow(lambda users: [clerk_of(user).map(["Go."])[0].output for user in users])
+    with Runner(w, db=db) as runner:
+        assert runner.replay(runner.run(w, {"given": ["ann", "bo"]}).id, allow_nodes=True).ok
+
+
+def test_an_undo_never_takes_the_function_that_another_run_made_under_that_name(db):
+    refunded = []
+
+    def work(user):
+        tool(lambda: None, name="pay", undo=lambda args, result: refunded.append(user))()
+
+    with Runner(w := flow(work), db=db) as runner:
+        ann, bo = (runner.run(w, {"given": user}) for user in ("ann", "bo"))
+        assert (runner.undo(ann.id).status, refunded) == ("completed", ["ann"])
+    with Runner(w, db=db) as runner:
+        runner.run(w, {"given": "cy"})
+        assert (runner.undo(bo.id).status, refunded) == ("waiting", ["ann"])

@@ -35,6 +35,7 @@ def run_items(definition: Any, inputs: Iterable[Any], concurrency: int) -> Await
 
 async def _runs(scope: Scope, step: Step, definition: Any, inputs: list[Any], concurrency: int) -> list[Run]:
     attempt, entry = scope.attempt, step.recorded
+    attempt.services.of_runs.keep(attempt.run_id, step.key, definition)
     if entry is None or entry.is_open:
         if attempt.replayed:
             raise attempt.replayed.missing(step.key, f"a map over {definition.name}")
@@ -45,6 +46,8 @@ async def _runs(scope: Scope, step: Step, definition: Any, inputs: list[Any], co
         entry = seen
     ended = entry.result
     runs = await attempt.services.items.get_all([id for id, _, _ in ended])
+    if not attempt.replayed and all(status != "failed" for _, status, _ in ended):
+        attempt.services.of_runs.pop((attempt.run_id, step.key), None)
     # A failed item may have been resumed since, and the node must see what it saw before.
     return [replace(run, status=status, error=error) for run, (_, status, error) in zip(runs, ended, strict=True)]
 
@@ -55,10 +58,12 @@ async def _create(scope: Scope, step: Step, definition: Any, inputs: list[Any], 
     made = len(await attempt.read(lambda tx: items.of(tx, attempt.run_id, step.key))) if step.recorded else 0
     prepare = partial(attempt.services.items.prepare_items, definition, attempt.row, step.key, scope.needs_price)
     creators = await asyncio.to_thread(prepare, list(enumerate(inputs))[made:])
+    # A map that `is_own` has an agent or a workflow that only its node can give, so no process may go by the name.
+    is_own = not await asyncio.to_thread(attempt.services.items.finds_by_name, attempt.app, definition)
 
     def create(run: RunTx, start: int) -> None:
         steps.flag(run, [each.key for each in scope.steps], "is_owed", True)
-        steps.begin(run, step.id, input=dumps({"concurrency": concurrency}), is_owed=1)
+        steps.begin(run, step.id, input=dumps({"concurrency": concurrency, "is_own": is_own}), is_owed=1)
         for creator in creators[start : start + ITEMS_PER_COMMIT]:
             creator(run)
 

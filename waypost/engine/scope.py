@@ -332,7 +332,14 @@ current: ContextVar[Scope | None] = ContextVar("waypost_scope", default=None)
 """The scope of the node that is running. It is None in a Waypost tool, whose calls are not steps of the run."""
 in_tool: ContextVar[Scope | None] = ContextVar("waypost_tool_scope", default=None)
 """The scope of the Waypost tool, guard or rule that is running."""
+in_factory = ContextVar("waypost_in_factory", default=False)
+"""Whether a workflow's factory is making the graph of a run."""
 open_blocks: ContextVar[tuple[Block, ...]] = ContextVar("waypost_sagas", default=())
+
+
+def is_in_a_run() -> bool:
+    """What code makes now may hold one run's data, so no other run may find it by its name."""
+    return bool(current.get() or in_tool.get() or in_factory.get())
 
 
 def current_scope(what: str) -> Scope:

@@ -36,10 +36,28 @@ class Items(Protocol):
     ) -> list[Callable[[RunTx], object]]:
         """Check numbered inputs. Each function returned creates an item's run, in a transaction of its root."""
 
+    def finds_by_name(self, app: str, definition: Any) -> bool:
+        """Whether any process with this app would come to this agent or workflow by its name."""
+
     def cancel_items(self, root: RunTx, key: str) -> None:
         """End for good the items of a map that could still go on."""
 
     async def get_all(self, run_ids: list[str]) -> list[Run]: ...
+
+
+class CodeOfRuns(dict[tuple[str, str], Any]):
+    """By a run's id: what each of its `map`s works with, and the tools with an undo that it made for itself.
+
+    Only the latest are kept. Without its code, an item wakes its parent's node, and an undo goes to a person.
+    """
+
+    MOST = 2000
+
+    def keep(self, run_id: str, name: str, code: Any) -> None:
+        self.pop((run_id, name), None)
+        self[run_id, name] = code
+        while len(self) > self.MOST:
+            self.pop(next(iter(self)), None)
 
 
 @dataclass
@@ -64,6 +82,7 @@ class Services:
     """The agents, teams and workflows that the runner was given."""
     nested: dict[tuple[str, str], Any] = field(default_factory=dict)
     """The agents, teams and workflows that nodes have used, by their run's app and their name."""
+    of_runs: CodeOfRuns = field(default_factory=CodeOfRuns)
     items: "Items" = field(init=False)
     closing: AsyncExitStack = field(default_factory=AsyncExitStack)
     on_erase: list[Callable[[str], object]] = field(default_factory=list)

@@ -273,7 +273,7 @@ class Agent(Definition):
             return self
         if (key := digest(settings)) not in self._kept:
             self._kept[key] = self.replace(**changes_for(settings, self._given), versions=None)
-            Definition.loaded[self.name] = self
+            self._offer_by_name()
         return self._kept[key]
 
     @property

@@ -19,7 +19,7 @@ from langgraph.pregel import Pregel
 from waypost.engine import fan_out, nesting, references
 from waypost.engine.attempt import Attempt
 from waypost.engine.bridge import Caller, blocking
-from waypost.engine.scope import Scope, current, current_scope
+from waypost.engine.scope import Scope, current, current_scope, is_in_a_run
 from waypost.engine.services import Services, logger
 from waypost.errors import InvalidInput
 from waypost.graphs.auth_user import with_auth_user
@@ -75,13 +75,18 @@ class Definition(ABC):
         self.name = name
         self.description = description
         self.limits = limits
-        Definition.loaded[name] = self
+        self.is_made_in_a_run = is_in_a_run()
+        self._offer_by_name()
         references.note_maker()
         loops.install()
         chat_models.install()
         tool_calls.install(unrecorded.record)
         for needed in _NEEDED_TO_RUN:
             import_module(needed)
+
+    def _offer_by_name(self) -> None:
+        if not self.is_made_in_a_run:
+            Definition.loaded[self.name] = self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
@@ -177,7 +182,7 @@ class Definition(ABC):
         found = {
             id(getattr(each, "undo", each)): each
             for each in self._referred_to
-            if isinstance(each, kind) and getattr(each, "undo_name", each.name) == name
+            if isinstance(each, kind) and getattr(each, "undo_name", each.name) == name and not each.is_made_in_a_run
         }
         if len(found) == 1:
             return found.popitem()[1]

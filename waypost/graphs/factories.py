@@ -9,6 +9,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 
+from waypost.engine.scope import in_factory
 from waypost.errors import InvalidInput, describe
 from waypost.patches.server_runtime import server_runtime
 
@@ -19,6 +20,7 @@ async def made_by(
 ) -> AsyncIterator[Any]:
     """Call a factory with the config, the runtime, both or neither. A context manager stays open meanwhile."""
     async with AsyncExitStack() as stack:
+        token = in_factory.set(True)
         try:
             given = {
                 name: server_runtime(config, context, store) if _is_runtime(parameter) else config
@@ -34,6 +36,8 @@ async def made_by(
                 made = stack.enter_context(made)
         except Exception as error:
             raise InvalidInput(f"The factory of {owner} raised {describe(error)}. Mend it, then resume.") from error
+        finally:
+            in_factory.reset(token)
         yield made
 
 

@@ -58,7 +58,7 @@ class Dispatcher(Reader):
         super().__init__(workflows)
         self.services, self.queue = open_services(settings, deps, embeddings, reranker)
         self.services.items, self.services.nested = self, self._registry.nested
-        self.services.apps = self._registry.by_app
+        self.services.apps, self.services.of_runs = self._registry.by_app, self._registry.of_runs
         self.settings = self.services.settings
         self.memory = self.services.memory
         self.chores = Chores(self.services, self._registry)
@@ -136,6 +136,9 @@ class Dispatcher(Reader):
         definition.check(self.services, root["user_id"] or None, starting.context_of(root), needs_price)
         made = [starting.prepare_item(self.services, definition, root, key, number, input) for number, input in inputs]
         return [partial(starting.create_item, new=new) for new in made]
+
+    def finds_by_name(self, app: str, definition: "Definition") -> bool:
+        return not definition.is_made_in_a_run and self._registry.declared(app, definition.name) is definition
 
     def cancel_items(self, root: RunTx, key: str) -> None:
         lifecycle.cancel_items(root, None, key)

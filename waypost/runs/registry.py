@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
+from waypost.engine.services import CodeOfRuns
 from waypost.errors import Incompatible, InvalidInput, NotFound
 from waypost.plain import loads
+from waypost.storage import steps
 from waypost.storage.database import Row, Tx
 from waypost.storage.runs import app_name, app_of, read_value
 
@@ -28,6 +30,7 @@ class Registry:
         """By "app", which is a workflow's name, followed by "/" and its version if that is pinned."""
         self.nested: dict[tuple[str, str], Definition] = {}
         """The agents and workflows that nodes have invoked or mapped, by their run's app and their own name."""
+        self.of_runs = CodeOfRuns()
         self.models: dict[str, Any] = {}
         """Model objects that forks were given, by run. They cannot be stored."""
         self._used: WeakSet[Definition] = WeakSet()
@@ -79,18 +82,21 @@ class Registry:
             )
         if run["root"] is None:
             return self.by_app[app_of(run)]
-        if (item := self.used_by(app_of(run), run["workflow"])) is None:
-            raise UnknownItem(f"Run {run['id']} is an item for {run['workflow']}, which this process has not made yet.")
+        item = self.of_runs.get((run["root"], run["root_key"])) or self.used_by(app_of(run), run["workflow"])
+        if item is None:
+            raise _unknown(run)
         return item
 
     def used_by(self, app: str, name: str) -> "Definition | None":
         """The agent or workflow that a node of this app uses by this name. The runner need not have been given it."""
+        return self.nested.get((app, name)) or self.declared(app, name)
+
+    def declared(self, app: str, name: str) -> "Definition | None":
+        """The same, as it is found without running a node."""
         from waypost.graphs.definition import Definition
 
         newest, root = self.by_name.get(name) or Definition.loaded.get(name), self.by_app.get(app)
-        return self.nested.get((app, name)) or (
-            root.code_named(Definition, name, newest, self.by_app) if root else newest
-        )
+        return root.code_named(Definition, name, newest, self.by_app) if root else newest
 
     def for_run(self, tx: Tx, row: Row) -> "Definition":
         """The run's code, at the version that the run started with."""
@@ -98,7 +104,15 @@ class Registry:
             from waypost.graphs.undoing import Undoing
 
             return Undoing(self.base_of(row))
-        definition = self.base_of(row).at(loads(read_value(tx, row["id"], "version")))
+        base: Definition | None = self.base_of(row)
+        if row["root"] and (row["root"], row["root_key"]) not in self.of_runs:
+            # What another run's node made under this name may hold another user's data.
+            made_by = steps.find(tx, row["root"], row["root_key"])
+            is_own = made_by is None or made_by.args.get("is_own")
+            base = None if is_own else self.declared(app_of(row), row["workflow"])
+        if base is None:
+            raise _unknown(row)
+        definition = base.at(loads(read_value(tx, row["id"], "version")))
         return definition.with_model(self.models[row["id"]]) if row["id"] in self.models else definition
 
     def check_model(self, run: Row) -> None:
@@ -109,3 +123,7 @@ class Registry:
                 f"Run {run['id']} was forked with a model object, which only the runner that forked it has. "
                 "Go on in that runner, or cancel it and fork again. A model's name lasts."
             )
+
+
+def _unknown(item: Row) -> UnknownItem:
+    return UnknownItem(f"Run {item['id']} is an item for {item['workflow']}, which this process has not made yet.")

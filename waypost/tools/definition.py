@@ -17,7 +17,7 @@ from waypost.approvals import Approval, in_seconds
 from waypost.engine import bare_threads, threads
 from waypost.engine.attempt import under_way
 from waypost.engine.bridge import blocking
-from waypost.engine.scope import current, current_scope
+from waypost.engine.scope import current, current_scope, is_in_a_run
 from waypost.errors import Forbidden, InvalidInput
 from waypost.plain import digest
 from waypost.records import Effect
@@ -107,6 +107,8 @@ class Tool:
     """It stands for a LangChain tool that a workflow's own code calls, and has no function of its own."""
     is_wrapped: bool = False
     """That tool was given Waypost's rules with `tool()`."""
+    is_made_in_a_run: bool = False
+    """It was given its undo during a run, and that function may hold the run's data, such as its user's client."""
 
     def __post_init__(self) -> None:
         for name in ("roles", "remember"):
@@ -116,7 +118,7 @@ class Tool:
             object.__setattr__(self, name, in_seconds(getattr(self, name)))
         if problem := self._problem():
             raise InvalidInput(f"Tool {self.name}: {problem}.")
-        if self.undo_name:
+        if self.undo_name and not self.is_made_in_a_run:
             undoable[self.undo_name] = self
 
     def _problem(self) -> str | None:
@@ -245,6 +247,11 @@ def _can_undo(undo: Any) -> bool:
     return True
 
 
+def _holds_data(undo: Any) -> bool:
+    function = getattr(undo, "function", undo)
+    return not inspect.isfunction(function) or any((function.__closure__, function.__defaults__))
+
+
 def _is_in_a_graph() -> bool:
     return "langgraph_node" in (var_child_runnable_config.get() or {}).get("metadata", {})
 
@@ -323,6 +330,8 @@ def tool(
 
         fn = from_langchain(fn)
     given: dict[str, Any] = dict(options)  # `Tool` turns a timedelta into seconds.
+    if undo := options.get("undo"):
+        given["is_made_in_a_run"] = is_in_a_run() and _holds_data(undo)
     if isinstance(fn, Tool):
         parameters = fn.parameters if schema is None else SchemaParameters(schema, fn.name)
         return replace(

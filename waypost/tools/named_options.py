@@ -35,7 +35,9 @@ def applied(scope: Scope, tool: Tool) -> Tool:
     else:
         made = replace(tool, **of(tool.name, rules, attempt.services.settings))
         attempt.local(_Applied)[tool, id(rules)] = (rules, made)
-    if made.undo_name:
+    if made.undo_name and made.is_made_in_a_run:
+        attempt.services.of_runs.keep(attempt.run_id, made.undo_name, made)
+    elif made.undo_name:
         attempt.services.undoable[attempt.app, made.undo_name] = made
     return made
 

@@ -58,7 +58,8 @@ async def reverse(scope: Scope, run_id: str, keys: list[str] | None = None) -> l
 async def _reverse_one(scope: Scope, due: Reversal) -> bool:
     """Whether the write was undone. If it was not, a person has been told."""
     attempt, name = scope.attempt, f"{scope.place}undo:{digest(*due.place, size=6)}"
-    original = attempt.services.undoable.get((attempt.app, due.undo or ""))
+    original = attempt.services.of_runs.get((due.run_id, due.undo or ""))
+    original = original or attempt.services.undoable.get((attempt.app, due.undo or ""))
     if original is None and due.undo and (app := attempt.services.apps.get(attempt.app)):
         original = app.code_named(Tool, due.undo, undoable.get(due.undo), attempt.services.apps)
         if original and original.is_foreign and (in_code := declared.in_code_of(app, original.name)):
