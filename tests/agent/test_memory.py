@@ -1,12 +1,15 @@
 """Memory and knowledge as an agent uses them. The model is scripted; Chroma and the embedder are real."""
 
+import asyncio
 import json
 
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.promises.world import World, die, finish, spawn
-from waypost import Agent, Guard, InvalidInput, Knowledge, Limits, Runner, Team, Workflow, tool
+from tests.time.support import flow
+from waypost import Agent, AsyncRunner, Guard, InvalidInput, Knowledge, Limits, Runner, Settings, Team, Workflow, tool
+from waypost.runs.worker import Worker
 from waypost.testing import Clock, ScriptedModel, call
 
 
@@ -279,3 +282,25 @@ def test_a_waiting_run_does_not_bring_a_deleted_memory_back_in_other_words(runne
     assert runner.approve(run.pending[0].id).status == "completed" and texts(runner) == []
     runner.run(agent, "I live in Rome", user="ann")
     assert texts(runner) == ["I live in Rome"]
+
+
+@pytest.mark.parametrize("use", [Agent.invoke, lambda agent, text: agent.map([text])])
+async def test_a_worker_learns_through_the_agent_that_each_run_made_for_itself(db, use):
+    asked = []
+
+    def work(user):
+        model = ScriptedModel(lambda _: "ok", extractions=lambda _: asked.append(user) or "{}")
+        use(Agent("a", model=model, memory=True), user)
+
+    settings, stop = Settings(db=db, memory={"embedder": "none"}), asyncio.Event()
+    async with AsyncRunner(w := flow(work), settings=settings) as runner:
+        runner.learns_at_once = False  # As under a worker, which here has room only when both runs have ended.
+        for user in ("ann", "bo"):
+            await runner.run(w, {"given": user}, user=user)
+        serving = asyncio.create_task(Worker(runner, sweep=0.03).serve(stop))
+        async with asyncio.timeout(20):
+            while len(asked) < 2:
+                await asyncio.sleep(0.02)
+        stop.set()
+        await serving
+    assert sorted(asked) == ["ann", "bo"]

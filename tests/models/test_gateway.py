@@ -64,10 +64,13 @@ def test_a_choice_that_cannot_work_is_refused_when_it_is_made(given):
         Models(**{"main": "openai:test", **given})
 
 
-async def test_a_key_may_be_one_of_pydantics_secrets(serve):
-    server = serve("Hi.")
-    await Run().ask(at(server, api_key=SecretStr("sk-secret")))
-    assert server.headers[0]["authorization"] == "Bearer sk-secret"
+@pytest.mark.parametrize("as_option", [False, True])
+async def test_a_key_may_be_one_of_pydantics_secrets_and_each_gets_its_own_client(serve, as_option):
+    server, run = serve(always="Hi."), Run()
+    for key in ("sk-ann", "sk-bo"):
+        given = {"api_key": SecretStr(key)}
+        await run.ask(at(server, options=given) if as_option else at(server, **given))
+    assert [each["authorization"] for each in server.headers] == ["Bearer sk-ann", "Bearer sk-bo"]
 
 
 def test_a_description_is_stable_and_holds_no_credentials():

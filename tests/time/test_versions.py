@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import sys
+from importlib import import_module
 from types import ModuleType
 
 import pytest
+from langgraph.types import interrupt
 
 from tests.time.support import flow, got
-from waypost import Agent, AsyncRunner, Incompatible, Runner, Workflow, tool
+from waypost import Agent, AsyncRunner, Incompatible, Runner, Workflow, saga, tool
 from waypost.testing import ScriptedModel, call
 
 BILLING = """
@@ -110,15 +112,73 @@ def test_a_replay_tells_apart_two_maps_over_agents_of_one_name(db):
         assert runner.replay(runner.run(w, {"given": ["ann", "bo"]}).id, allow_nodes=True).ok
 
 
-def test_an_undo_never_takes_the_function_that_another_run_made_under_that_name(db):
+@pytest.mark.parametrize("given", ["to the tool", "by name"])
+def test_an_undo_never_takes_the_function_that_was_made_for_another_call(db, given):
+    refunded = []
+
+    def refund_to(account):
+        return lambda args, result: refunded.append(account)
+
+    pay = tool(lambda account: None, name="pay", undo=refund_to("the house"))
+
+    def work(accounts):
+        for account in accounts:
+            if given == "by name":
+                flow(pay, "inner", tools={"pay": {"undo": refund_to(account)}}).invoke({"given": account})
+            else:
+                tool(pay, undo=refund_to(account))(account)
+
+    with Runner(w := flow(work), db=db) as runner:
+        first, second = (runner.run(w, {"given": accounts}) for accounts in (["ann", "al"], ["bo"]))
+        assert (runner.undo(first.id).status, refunded) == ("completed", ["al", "ann"])
+    with Runner(w, db=db) as runner:
+        runner.run(w, {"given": ["cy"]})
+        assert (runner.undo(second.id).status, refunded) == ("waiting", ["al", "ann"])
+
+
+@pytest.mark.parametrize("use", [lambda clerk: clerk.invoke("Go."), lambda clerk: clerk.map(["Go."])])
+def test_after_a_restart_a_saga_finds_the_undo_that_its_node_has_made_again(db, use):
     refunded = []
 
     def work(user):
-        tool(lambda: None, name="pay", undo=lambda args, result: refunded.append(user))()
+        pay = tool(lambda: None, name="pay", undo=lambda args, result: refunded.append(user))
+        with saga():
+            use(Agent("clerk", model=ScriptedModel([call("pay"), "Paid."], by_turn=True), tools=[pay]))
+            raise ValueError(interrupt("Is it right?"))
 
     with Runner(w := flow(work), db=db) as runner:
-        ann, bo = (runner.run(w, {"given": user}) for user in ("ann", "bo"))
-        assert (runner.undo(ann.id).status, refunded) == ("completed", ["ann"])
+        run = runner.run(w, {"given": "ann"})
     with Runner(w, db=db) as runner:
-        runner.run(w, {"given": "cy"})
-        assert (runner.undo(bo.id).status, refunded) == ("waiting", ["ann"])
+        assert (runner.answer(run.pending[0].id, "No.").status, refunded) == ("failed", ["ann"])
+
+
+def test_after_a_restart_an_item_goes_on_whose_parent_is_an_item_that_a_node_made(db):
+    ask, model = tool(lambda: None, name="ask", approval=True), ScriptedModel([call("ask"), "Done."], by_turn=True)
+
+    def inner(_):
+        return Agent("clerk", model=model, tools=[ask]).map(["Go."])[0].output
+
+    with Runner(w := flow(lambda _: got(flow(inner, "inner").map([{}])[0])), db=db) as runner:
+        run = runner.run(w, {})
+    with Runner(w, db=db) as runner:
+        assert runner.approve(run.pending[0].id).output == got(runner.wait(run.id)) == "Done."
+
+
+def test_a_module_that_a_node_is_the_first_to_import_belongs_to_no_run(db, tmp_path, monkeypatch):
+    (tmp_path / "late_billing.py").write_text(f"log, unit, is_up = [], 'euros', False\n{BILLING}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "late_billing", raising=False)
+    with Runner(w := flow(lambda _: import_module("late_billing").Steps().run(None)), db=db) as runner:
+        run = runner.run(w, {})
+    (module := sys.modules.pop("late_billing")).is_up = True
+    with Runner(w, db=db) as runner:
+        assert (runner.resume(run.output["got"][0]).status, module.log) == ("completed", ["item in euros"])
+
+
+def test_a_cached_read_is_not_given_to_a_run_that_is_configured_otherwise(db):
+    def factory(config):
+        balance = tool(lambda: config["configurable"]["tenant"], name="balance", effect="read", cache=60)
+        return flow(lambda _: balance()).compiled
+
+    with Runner(w := Workflow("w", factory), db=db) as runner:
+        assert [got(runner.run(w, {}, configurable={"tenant": each})) for each in "ab"] == ["a", "b"]

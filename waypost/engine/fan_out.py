@@ -30,6 +30,7 @@ def run_items(definition: Any, inputs: Iterable[Any], concurrency: int) -> Await
     if len(given := list(islice(inputs, MAX_ITEMS + 1))) > MAX_ITEMS:
         raise InvalidInput(f"{definition.name}.map takes up to {MAX_ITEMS:,} inputs. Split them over several runs.")
     step = scope.reach("map", definition.name, fingerprints.of_value(given))
+    step.definition = definition
     return task.run(step, _runs(scope.inside(step), step, definition, given, concurrency))
 
 
@@ -46,7 +47,7 @@ async def _runs(scope: Scope, step: Step, definition: Any, inputs: list[Any], co
         entry = seen
     ended = entry.result
     runs = await attempt.services.items.get_all([id for id, _, _ in ended])
-    if not attempt.replayed and all(status != "failed" for _, status, _ in ended):
+    if not (attempt.replayed or definition.learns or any(status == "failed" for _, status, _ in ended)):
         attempt.services.of_runs.pop((attempt.run_id, step.key), None)
     # A failed item may have been resumed since, and the node must see what it saw before.
     return [replace(run, status=status, error=error) for run, (_, status, error) in zip(runs, ended, strict=True)]

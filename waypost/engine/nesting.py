@@ -11,10 +11,11 @@ from waypost.engine.scope import Scope, node_scope
 T = TypeVar("T")
 
 
-def run_child(name: str, input: Any, advance: Callable[[Scope], Coroutine[Any, Any, T]]) -> Awaitable[T]:
+def run_child(definition: Any, input: Any, advance: Callable[[Scope], Coroutine[Any, Any, T]]) -> Awaitable[T]:
     """The child has its own place, version, limits and checkpoints. Only its outcome crosses to the node."""
-    scope, task = node_scope(f"{name}.ainvoke")
-    step = scope.reach("child", name, fingerprints.of_value(input))
+    scope, task = node_scope(f"{definition.name}.ainvoke")
+    step = scope.reach("child", definition.name, fingerprints.of_value(input))
+    step.definition = definition
 
     async def outcome() -> T:
         begin_step(scope, step)
@@ -22,7 +23,7 @@ def run_child(name: str, input: Any, advance: Callable[[Scope], Coroutine[Any, A
         error: BaseException | None = None
         try:
             # In an asyncio task of its own, which has its own `current` scope.
-            return await asyncio.create_task(advance(scope.for_child(name, step)))
+            return await asyncio.create_task(advance(scope.for_child(definition.name, step)))
         except BaseException as raised:
             error = raised
             await task.let_others_stop(step, error)

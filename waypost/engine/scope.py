@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from waypost import payloads
-from waypost.engine import bare_threads
+from waypost.engine import bare_threads, strands
 from waypost.engine.attempt import Attempt
 from waypost.engine.control_flow import Failed, GivenUp, Parked
 from waypost.engine.fingerprints import Fingerprint
@@ -339,7 +339,7 @@ open_blocks: ContextVar[tuple[Block, ...]] = ContextVar("waypost_sagas", default
 
 def is_in_a_run() -> bool:
     """What code makes now may hold one run's data, so no other run may find it by its name."""
-    return bool(current.get() or in_tool.get() or in_factory.get())
+    return bool(current.get() or in_tool.get() or in_factory.get()) and not strands.is_importing()
 
 
 def current_scope(what: str) -> Scope:

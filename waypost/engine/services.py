@@ -46,7 +46,7 @@ class Items(Protocol):
 
 
 class CodeOfRuns(dict[tuple[str, str], Any]):
-    """By a run's id: what each of its `map`s works with, and the tools with an undo that it made for itself.
+    """By a run's id: the agents that it has mapped or invoked, and its calls' tools if it made their undos.
 
     Only the latest are kept. Without its code, an item wakes its parent's node, and an undo goes to a person.
     """

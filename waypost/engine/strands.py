@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from decimal import Decimal
+from itertools import dropwhile, takewhile
 from types import FrameType
 
 import orjson
@@ -43,6 +44,13 @@ def calls() -> list[FrameType]:
 def users_calls() -> list[FrameType]:
     """Those of `calls` that are in no framework."""
     return [each for each in calls() if str(each.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS]
+
+
+def is_importing() -> bool:
+    """Whether the code that called Waypost is at the top of a module, which a node may be the first to import."""
+    packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each in reversed(calls()))
+    outside = dropwhile("waypost".__eq__, packages)
+    return "importlib" in takewhile("waypost".__ne__, outside)
 
 
 class Names:

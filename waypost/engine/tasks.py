@@ -52,6 +52,8 @@ class Step:
     is_concurrent: bool = False
     """It was made by a coroutine or a thread other than the code's own."""
     handling: BaseException | None = None
+    definition: Any = None
+    """The agent or workflow that it invokes or maps."""
     is_write: bool = False
     running: int = 0
     waiting: int = 0

@@ -224,7 +224,7 @@ class Definition(ABC):
             self.note_use(scope)
             return self.typed((await self.advance(scope, self.accept(input))).output)
 
-        return nesting.run_child(self.name, input, output)
+        return nesting.run_child(self, input, output)
 
     def invoke(self, input: Any) -> Any:
         """Run this inside a sync node of a workflow."""
@@ -246,6 +246,8 @@ class Definition(ABC):
         attempt = scope.attempt
         if self.learns:
             attempt.services.nested[attempt.app, self.name] = self
+            if self.is_made_in_a_run:
+                attempt.services.of_runs.keep(attempt.run_id, self.name, self)
             scope.keep(f"{self.name}:{INVOKED}", self.name)
 
     async def _open(

@@ -1,5 +1,6 @@
 """Builds the clients that a `Models` names, each of them once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -44,13 +45,20 @@ class Clients:
         )
 
     def _client(self, spec: Models) -> Client:
-        rest = repr([value for name, value in vars(spec).items() if name != "main"])
+        rest = repr([_revealed(value) for name, value in vars(spec).items() if name != "main"])
         key = (spec.main if isinstance(spec.main, str) else id(spec.main), rest)
         if key not in self._clients:
             if len(self._clients) >= _MAX_CLIENTS:
                 del self._clients[next(iter(self._clients))]
             self._clients[key] = Client(spec, self._settings)
         return self._clients[key]
+
+
+def _revealed(value: Any) -> Any:
+    """All secrets have one `repr`, so two keys would share a client."""
+    if isinstance(value, Mapping):
+        return {name: _revealed(each) for name, each in value.items()}
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
 
 
 def _alone(model: Model, outer: Models) -> Models:

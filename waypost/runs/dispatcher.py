@@ -266,7 +266,10 @@ class Dispatcher(Reader):
         under_way = [head] if head["status"] in ("queued", "running") else []
         under_way += items.under_way(tx, head["id"]) if head["status"] == "sleeping" else []
         under_way = under_way if row["status"] in ("queued", "running", "sleeping") else []
-        due = [each for each in under_way if lifecycle.is_due(each, tx.now, self.services.owner)]
+        # An item's code may be made only by a node of the run above it, which may be such an item too.
+        above = items.above(tx, head) if head["status"] == "queued" else []
+        above = [each for each in above if each["status"] == "queued"]
+        due = [each for each in (*above, *under_way) if lifecycle.is_due(each, tx.now, self.services.owner)]
         return _Look(row, [] if after is None else views.events(tx, row, after), under_way, due)
 
     async def _outwait_lease(self, run_id: str) -> None:

@@ -24,7 +24,7 @@ from waypost.runs.registry import Registry
 from waypost.storage import blobs, memory_marks, replies, spending, steps, views
 from waypost.storage.database import Row, Tx
 from waypost.storage.journal import Journal, add_usage
-from waypost.storage.runs import RunTx, app_of, find_run, read_value
+from waypost.storage.runs import RunTx, find_run, read_value
 from waypost.tools.context import ToolContext
 
 
@@ -50,7 +50,7 @@ async def learn_from(services: Services, registry: Registry, run_id: str) -> Non
     def look(tx: Tx) -> tuple[Row, Definition, list[Agent], FinishedRun, float]:
         row = find_run(tx, run_id)
         definition = registry.for_run(tx, row)
-        invoked = (registry.used_by(app_of(row), entry.result) for entry in steps.values(tx, run_id, INVOKED))
+        invoked = (registry.invoked_by(row, entry.result) for entry in steps.values(tx, run_id, INVOKED))
         parts = dict.fromkeys(part for each in (definition, *filter(None, invoked)) for part in each.parts())
         agents = [each.as_it_ran(tx, run_id) for each in parts if isinstance(each, Agent) and each.learns]
         return row, definition, agents, _as_finished(tx, row, definition, agents), spending.today(tx, row["user_id"])

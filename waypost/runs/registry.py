@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
 from waypost.engine.services import CodeOfRuns
@@ -91,8 +91,16 @@ class Registry:
         """The agent or workflow that a node of this app uses by this name. The runner need not have been given it."""
         return self.nested.get((app, name)) or self.declared(app, name)
 
+    def invoked_by(self, run: Row, name: str) -> "Definition | None":
+        """The same for one run, which never gets what another run made."""
+        if own := self.of_runs.get((run["id"], name)):
+            return cast("Definition", own)
+        if (found := self.used_by(app_of(run), name)) and found.is_made_in_a_run:
+            raise Incompatible(f"Its node made {name} in another process. Make that at the top of a module.")
+        return found
+
     def declared(self, app: str, name: str) -> "Definition | None":
-        """The same, as it is found without running a node."""
+        """The agent or workflow of this name that is found without running a node."""
         from waypost.graphs.definition import Definition
 
         newest, root = self.by_name.get(name) or Definition.loaded.get(name), self.by_app.get(app)

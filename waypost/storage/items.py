@@ -31,6 +31,14 @@ def family(tx: Tx, run_id: str, keys: set[str] | None = None) -> list[str]:
     return [each for row in own for each in (row["id"], *(family(tx, row["id"]) if row["has_items"] else ()))]
 
 
+def above(tx: Tx, run: Row) -> list[Row]:
+    """The runs that this one is an item of, nearest first."""
+    if not run["root"]:
+        return []
+    parent = find_run(tx, run["root"])
+    return [parent, *above(tx, parent)]
+
+
 def lock_from_below(tx: Tx, run_id: str) -> Row:
     """Lock a run's items, deepest first, and then the run. Returns its row.
 

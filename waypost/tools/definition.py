@@ -247,6 +247,12 @@ def _can_undo(undo: Any) -> bool:
     return True
 
 
+def as_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that are being given now, as fields of a `Tool`."""
+    undo = options.get("undo")
+    return {**options, "is_made_in_a_run": _holds_data(undo) and is_in_a_run()} if undo else dict(options)
+
+
 def _holds_data(undo: Any) -> bool:
     function = getattr(undo, "function", undo)
     return not inspect.isfunction(function) or any((function.__closure__, function.__defaults__))
@@ -329,9 +335,7 @@ def tool(
         from waypost.tools.adapters import from_langchain
 
         fn = from_langchain(fn)
-    given: dict[str, Any] = dict(options)  # `Tool` turns a timedelta into seconds.
-    if undo := options.get("undo"):
-        given["is_made_in_a_run"] = is_in_a_run() and _holds_data(undo)
+    given = as_fields(options)
     if isinstance(fn, Tool):
         parameters = fn.parameters if schema is None else SchemaParameters(schema, fn.name)
         return replace(

@@ -30,6 +30,8 @@ def known_by(tool_name: str, args: Any) -> str:
 
 async def propose(scope: Scope, tool: Tool, args: dict[str, Any], step: Identity) -> Call:
     """Validate a call, or raise `InvalidInput`, and ask the tool whether it needs approval."""
+    if tool.undo and tool.is_made_in_a_run:
+        scope.attempt.services.of_runs.keep(scope.attempt.run_id, step.key, tool)
     proposed = await rules.judged(scope, tool, args, step)
     if replayed := scope.attempt.replayed:
         replayed.compare_gate(step.key, tool.name, proposed.gate is not None)

@@ -125,6 +125,7 @@ def _enter(
     details: dict[str, Any] = {
         "approval": gate and gate.approval and gate.approval.stored(),
         "undo": tool.undo_name,
+        "is_own_undo": (tool.undo and tool.is_made_in_a_run) or None,
         "undoes": call.undoes,
         "is_for_its_user": is_users or None,
     }

@@ -13,7 +13,7 @@ from waypost.engine.scope import Scope
 from waypost.errors import InvalidInput
 from waypost.settings import Settings
 from waypost.spelling import check_options
-from waypost.tools.definition import Options, Tool
+from waypost.tools.definition import Options, Tool, as_fields
 from waypost.tools.schemas import SchemaParameters
 
 ByName = Mapping[str, Mapping[str, Any]]
@@ -35,24 +35,24 @@ def applied(scope: Scope, tool: Tool) -> Tool:
     else:
         made = replace(tool, **of(tool.name, rules, attempt.services.settings))
         attempt.local(_Applied)[tool, id(rules)] = (rules, made)
-    if made.undo_name and made.is_made_in_a_run:
-        attempt.services.of_runs.keep(attempt.run_id, made.undo_name, made)
-    elif made.undo_name:
+    if made.undo_name and not made.is_made_in_a_run:
         attempt.services.undoable[attempt.app, made.undo_name] = made
     return made
 
 
 def of(name: str, rules: ByName, settings: Settings) -> dict[str, Any]:
     in_settings = settings.tools[name].model_dump(exclude_unset=True) if name in settings.tools else {}
-    return _read(name, {**rules.get(name, {}), **in_settings})
+    return _read({**rules.get(name, {}), **in_settings})
 
 
 def checked(owner: str, given: ByName | None) -> dict[str, Tool]:
     """Refuse options that no tool could have. Returns a stand-in with them for each name."""
     if not isinstance(given or {}, Mapping) or not all(isinstance(each, Mapping) for each in (given or {}).values()):
         raise InvalidInput(f'The tools= of {owner} gives options by name, as in {{"send": {{"approval": True}}}}.')
+    for name, options in (given or {}).items():
+        check_options(f"Tool {name}", options, Options.__annotations__)
     return {
-        name: Tool(name, "", print, SchemaParameters({}, name), is_foreign=True, **_read(name, dict(options)))
+        name: Tool(name, "", print, SchemaParameters({}, name), is_foreign=True, **_read(as_fields(options)))
         for name, options in (given or {}).items()
     }
 
@@ -91,8 +91,7 @@ def _subclasses(kind: type) -> set[int]:
     return {id(kind)}.union(*map(_subclasses, kind.__subclasses__()))
 
 
-def _read(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    check_options(f"Tool {name}", options, Options.__annotations__)
+def _read(options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(approval := options.get("approval"), Mapping):
         options["approval"] = Approval(**approval)
     return options

@@ -44,7 +44,9 @@ async def read(scope: Scope, call: Call, begun: Begun, invoker: Invoker) -> Endi
     if keep:
         # Two agents may each have a tool of one name.
         code = [getattr(tool.function, part, "") for part in ("__module__", "__qualname__")]
-        who = [attempt.user, attempt.roles, attempt.context]
+        configured = loads(attempt.values.get("configurable")) or {}
+        configured.pop("thread_id", None)
+        who = [attempt.user, attempt.roles, attempt.context, configured]
         name = f"read:{digest(tool.name, tool.signature, code, begun.checked.canonical, who)}"
         kept = loads(await controls.cache_get(name))
     if kept and tool.cache and time.time() - kept["at"] < tool.cache:

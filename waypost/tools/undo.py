@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from langgraph.errors import GraphBubbleUp
 
-from waypost.engine import failures
+from waypost.engine import failures, references
 from waypost.engine.bridge import Caller
 from waypost.engine.control_flow import GivenUp, as_halt
 from waypost.engine.fingerprints import Fingerprint
@@ -58,12 +58,9 @@ async def reverse(scope: Scope, run_id: str, keys: list[str] | None = None) -> l
 async def _reverse_one(scope: Scope, due: Reversal) -> bool:
     """Whether the write was undone. If it was not, a person has been told."""
     attempt, name = scope.attempt, f"{scope.place}undo:{digest(*due.place, size=6)}"
-    original = attempt.services.of_runs.get((due.run_id, due.undo or ""))
-    original = original or attempt.services.undoable.get((attempt.app, due.undo or ""))
-    if original is None and due.undo and (app := attempt.services.apps.get(attempt.app)):
-        original = app.code_named(Tool, due.undo, undoable.get(due.undo), attempt.services.apps)
-        if original and original.is_foreign and (in_code := declared.in_code_of(app, original.name)):
-            original = replace(original, parameters=in_code.parameters)  # Options by name come without them.
+    write = await attempt.read(lambda tx: steps.find(tx, *due.place))
+    assert write is not None
+    original = _tool_of(scope, write, due.undo) if due.undo else None
     if due.action != "undo" or original is None:
         why = due.reason or f"Its undo, {due.undo}, is not in today's code."
         advice = "Reverse it by hand if need be, then approve to go on."
@@ -71,8 +68,6 @@ async def _reverse_one(scope: Scope, due: Reversal) -> bool:
             advice = "Resolve that first, then approve to go on. If it happened, it is then undone."
         await _ask(scope, f"{name}:{due.action}", due, f"{why} {advice}")
         return False
-    write = await attempt.read(lambda tx: steps.find(tx, *due.place))
-    assert write is not None
     undoer, args = _undoer(original, due, write)
     for tries in range(2**31):
         step = scope.fixed(f"{name}.{tries}", "tool", undoer.name, known_by(undoer.name, args))
@@ -91,6 +86,29 @@ async def _reverse_one(scope: Scope, due: Reversal) -> bool:
         ):
             break
     return False
+
+
+def _tool_of(scope: Scope, write: Entry, undo: str) -> Tool | None:
+    """Today's tool with the undo of this name. One that a run made for itself is never taken from elsewhere."""
+    attempt, services = scope.attempt, scope.attempt.services
+    if write.details.get("is_own_undo"):
+        return cast("Tool | None", services.of_runs.get((write.run_id, write.key)))
+    found: Tool | None = services.undoable.get((attempt.app, undo))
+    if found is None and (app := services.apps.get(attempt.app)):
+        found = app.code_named(Tool, undo, undoable.get(undo), services.apps)
+        if found and found.is_foreign and (in_code := declared.in_code_of(app, found.name)):
+            found = replace(found, parameters=in_code.parameters)  # Options by name come without them.
+    return found
+
+
+async def _find_own_undos(scope: Scope, step: Step) -> None:
+    """An agent or an item that ended before a restart makes no call again, but its node has made its tools again."""
+    attempt, of_runs = scope.attempt, scope.attempt.services.of_runs
+    made = [each for each in references.within(step.definition, (Tool,), stop_at=Tool) if each.is_made_in_a_run]
+    for due in await attempt.read(lambda tx: reversals.plan(tx, attempt.run_id, [step.key])) if made else ():
+        named = {id(each.undo): each for each in made if each.undo_name == due.undo}
+        if len(named) == 1 and due.place not in of_runs:
+            of_runs.keep(*due.place, named.popitem()[1])
 
 
 async def _ask(scope: Scope, key: str, due: Reversal, why: str) -> bool:
@@ -193,6 +211,9 @@ class saga:
         for key in await scope.attempt.commit(fail, "flush"):
             cancel = partial(services.items.cancel_items, key=key)
             await services.store.change(partial(items.lock_from_below, run_id=scope.attempt.run_id), cancel, "cancel")
+        for each in list(self._task.reached):
+            if each.definition and each.key in keys:
+                await _find_own_undos(scope, each)
         await reverse(scope._replace(place=f"{step.key}/"), scope.attempt.run_id, keys)
         raise error
 
