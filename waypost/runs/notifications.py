@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from requests import RequestException, post
 
@@ -87,8 +88,8 @@ def _send_to_robot(service: Any, body: str, title: str = "", **_: Any) -> bool:
     if service.secure_protocol == "dingtalk":
         url, message["at"] = service.notify_url.format(token=service.token), {"atMobiles": service.targets}
         if service.secret:
-            timestamp, quoted = service.get_signature()
-            signature = {"timestamp": timestamp, "sign": service.unquote(quoted)}
+            timestamp, sign = service.get_signature()  # Some versions of Apprise quote it, as `post` will.
+            signature = {"timestamp": timestamp, "sign": unquote(sign)}
     else:
         url = service.api_url
     try:
