@@ -43,14 +43,17 @@ def calls() -> list[FrameType]:
 
 def users_calls() -> list[FrameType]:
     """Those of `calls` that are in no framework."""
-    return [each for each in calls() if str(each.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS]
+    return [each for each in calls() if _package_of(each) not in _FRAMEWORKS]
 
 
 def is_importing() -> bool:
     """Whether the code that called Waypost is at the top of a module, which a node may be the first to import."""
-    packages = (str(each.f_globals.get("__name__")).partition(".")[0] for each in reversed(calls()))
-    outside = dropwhile("waypost".__eq__, packages)
+    outside = dropwhile("waypost".__eq__, map(_package_of, reversed(calls())))
     return "importlib" in takewhile("waypost".__ne__, outside)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 class Names:

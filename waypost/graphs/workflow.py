@@ -44,7 +44,7 @@ from waypost.storage.runs import STEPS, SUBGRAPHS, RunTx, kept_modes
 from waypost.storage.states import Codec
 from waypost.storage.steps import Entry
 from waypost.tools import foreign, named_options
-from waypost.tools.definition import Tool, as_fields
+from waypost.tools.definition import Tool
 
 STEPS_PER_TURN = 40
 OVERTIME_SECONDS = 2.0
@@ -92,8 +92,8 @@ class Workflow(Definition):
         if not (approvers is None or isinstance(approvers, Approval) or callable(approvers)):
             raise InvalidInput(f"The approvers of {name} must be an Approval, or a function that returns one.")
         self.pinned_version, self._approvers, self._types = version, approvers, list(types)
-        self._stand_ins = named_options.checked(name, tools)  # After a restart, an undo is found through these.
-        self.tool_options = {each: as_fields(options) for each, options in (tools or {}).items()}
+        self.tool_options = named_options.checked(name, tools)
+        self._stand_ins = named_options.stand_ins(self.tool_options)  # After a restart, an undo is found through these.
         self._factory = graph if callable(graph) and not isinstance(graph, StateGraph | Pregel) else None
         self.codec = Codec(self._types)
         self._last_built: Built | None = None

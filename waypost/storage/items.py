@@ -33,10 +33,8 @@ def family(tx: Tx, run_id: str, keys: set[str] | None = None) -> list[str]:
 
 def above(tx: Tx, run: Row) -> list[Row]:
     """The runs that this one is an item of, nearest first."""
-    if not run["root"]:
-        return []
-    parent = find_run(tx, run["root"])
-    return [parent, *above(tx, parent)]
+    parent = run["root"] and tx.one("SELECT * FROM runs WHERE id = :id", id=run["root"])
+    return [parent, *above(tx, parent)] if parent else []
 
 
 def lock_from_below(tx: Tx, run_id: str) -> Row:

@@ -4,6 +4,7 @@ A mark outlives the user's erasure, so it holds only digests and a number.
 """
 
 from waypost.plain import digest
+from waypost.storage import items
 from waypost.storage.database import Row, Tx
 
 MARK_SECONDS = 90 * 86400
@@ -70,8 +71,8 @@ def last_deletion_from(tx: Tx, user: str, namespace: tuple[str, ...]) -> float:
 
 def work_began_at(tx: Tx, run: Row) -> float:
     """When a run began. An item of a `map` gets its input from its parent, so it counts as being that old."""
-    parent = run["root"] and tx.one("SELECT created_at, root FROM runs WHERE id = :id", id=run["root"])
-    return work_began_at(tx, parent) if parent else float(run["created_at"])
+    outermost = [run, *items.above(tx, run)][-1]
+    return float(outermost["created_at"])
 
 
 def was_erased_by(tx: Tx, user: str, run_id: str) -> bool:

@@ -45,15 +45,20 @@ def of(name: str, rules: ByName, settings: Settings) -> dict[str, Any]:
     return _read({**rules.get(name, {}), **in_settings})
 
 
-def checked(owner: str, given: ByName | None) -> dict[str, Tool]:
-    """Refuse options that no tool could have. Returns a stand-in with them for each name."""
+def checked(owner: str, given: ByName | None) -> ByName:
+    """Refuse options that no tool has. Returns them as fields of a `Tool`."""
     if not isinstance(given or {}, Mapping) or not all(isinstance(each, Mapping) for each in (given or {}).values()):
         raise InvalidInput(f'The tools= of {owner} gives options by name, as in {{"send": {{"approval": True}}}}.')
     for name, options in (given or {}).items():
         check_options(f"Tool {name}", options, Options.__annotations__)
+    return {name: as_fields(options) for name, options in (given or {}).items()}
+
+
+def stand_ins(given: ByName) -> dict[str, Tool]:
+    """A tool with its options for each name. Making it refuses values that no tool could have."""
     return {
-        name: Tool(name, "", print, SchemaParameters({}, name), is_foreign=True, **_read(as_fields(options)))
-        for name, options in (given or {}).items()
+        name: Tool(name, "", print, SchemaParameters({}, name), is_foreign=True, **_read(dict(options)))
+        for name, options in given.items()
     }
 
 

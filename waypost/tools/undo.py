@@ -105,7 +105,9 @@ async def _find_own_undos(scope: Scope, step: Step) -> None:
     """An agent or an item that ended before a restart makes no call again, but its node has made its tools again."""
     attempt, of_runs = scope.attempt, scope.attempt.services.of_runs
     made = [each for each in references.within(step.definition, (Tool,), stop_at=Tool) if each.is_made_in_a_run]
-    for due in await attempt.read(lambda tx: reversals.plan(tx, attempt.run_id, [step.key])) if made else ():
+    if not made:
+        return
+    for due in await attempt.read(lambda tx: reversals.plan(tx, attempt.run_id, [step.key])):
         named = {id(each.undo): each for each in made if each.undo_name == due.undo}
         if len(named) == 1 and due.place not in of_runs:
             of_runs.keep(*due.place, named.popitem()[1])
