@@ -4,10 +4,19 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from waypost.records import Event
 
-News = asyncio.Queue[Event | None]
+
+class LiveToken(NamedTuple):
+    """A token or a token reset, and the number of the last event that its run had stored before it."""
+
+    after: int
+    event: Event
+
+
+News = asyncio.Queue[LiveToken | None]
 BACKLOG = 10_000
 
 
@@ -43,7 +52,7 @@ class Live:
     async def wants_tokens(self, run_id: str) -> bool:
         return any(self._followers.get(run_id, {}).values())
 
-    def publish(self, run_id: str, token: Event | None = None) -> None:
+    def publish(self, run_id: str, token: LiveToken | None = None) -> None:
         for news, tokens in self._followers.get(run_id, {}).items():
             # A follower that stalls loses tokens, never events.
             if (tokens or token is None) and news.qsize() < BACKLOG:

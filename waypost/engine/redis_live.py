@@ -4,11 +4,12 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisError
 
-from waypost.engine.live import BACKLOG, Live, News
+from waypost.engine.live import BACKLOG, Live, LiveToken, News
 from waypost.plain import dumps, loads, plain
 from waypost.records import Event, moment
 from waypost.storage.redis import ANSWER_SECONDS, PROBE_SECONDS, RedisDown, RedisLink
@@ -59,10 +60,10 @@ class RedisLive(Live):
             return False
         return bool(counts[0][1])
 
-    def publish(self, run_id: str, token: Event | None = None) -> None:
+    def publish(self, run_id: str, token: LiveToken | None = None) -> None:
         super().publish(run_id, token)
         if self._link.is_up and len(self._outbox) < BACKLOG:
-            body = token and [token.at.timestamp(), token.type, token.worker, plain(token.data)]
+            body = token and _encoded(token)
             self._outbox.append((self._channel(run_id, token is not None), dumps([self._me, run_id, body])))
             if self._sender is None or self._sender.done():
                 self._sender = self._link.spawn(self._send())
@@ -123,4 +124,14 @@ class RedisLive(Live):
             elif message["type"] == "message":
                 sender, run_id, body = loads(message["data"])
                 if sender != self._me:
-                    super().publish(run_id, body and Event(run_id, 0, moment(body[0]), *body[1:]))
+                    super().publish(run_id, body and _decoded(run_id, body))
+
+
+def _encoded(token: LiveToken) -> list[Any]:
+    after, event = token
+    return [after, event.at.timestamp(), event.type, event.worker, plain(event.data)]
+
+
+def _decoded(run_id: str, body: list[Any]) -> LiveToken:
+    after, at, type, worker, data = body
+    return LiveToken(after, Event(run_id, 0, moment(at), type, worker, data))

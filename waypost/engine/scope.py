@@ -14,6 +14,7 @@ from waypost.engine.attempt import Attempt
 from waypost.engine.control_flow import Failed, GivenUp, Parked
 from waypost.engine.fingerprints import Fingerprint
 from waypost.engine.limits import Meter, WorkerMeter
+from waypost.engine.live import LiveToken
 from waypost.engine.tasks import Step, Task, idle
 from waypost.errors import InvalidInput
 from waypost.plain import digest, dumps, loads
@@ -109,7 +110,7 @@ class Scope(NamedTuple):
         """Tell those who follow the run now. Nothing is stored."""
         run_id = self.attempt.run_id
         event = Event(run_id, 0, moment(time.time()), payload.type, self.worker, vars(payload))
-        self.attempt.services.live.publish(run_id, event)
+        self.attempt.services.live.publish(run_id, LiveToken(self.attempt.journal.last_event, event))
 
     # Steps
 

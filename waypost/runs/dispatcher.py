@@ -13,6 +13,7 @@ from waypost.payloads import Emitted
 from waypost.records import ENDED, UNFINISHED, Event, Run
 from waypost.runs import lifecycle, schedules, starting
 from waypost.runs.chores import Chores
+from waypost.runs.follower import Follower
 from waypost.runs.item_progress import notebook_bar, watching
 from waypost.runs.reader import Reader
 from waypost.runs.registry import UnknownItem
@@ -226,14 +227,14 @@ class Dispatcher(Reader):
         """`here` drives what is due even if there is a queue. A patient follower waits through sleep, and in line."""
         drive, offered = None, set()
         async with self.services.live.follow(run_id, tokens=tokens) as news:
+            follower = Follower(news, after or 0)
             while True:
                 await self.wake()
                 for ticked in await schedules.tick(self.services, self._registry) if is_patient else ():
                     await self._dispatch(ticked)
+                follower.begin_reading()
                 seen = await self._read(partial(self._look, run_id=run_id, after=after))
-                # Tokens that came before these events were read belong before the reply that they make up.
-                early = [token for _ in range(news.qsize()) if (token := news.get_nowait())]
-                for event in _in_order(seen.events, early):
+                for event in follower.in_order(seen.events):
                     yield event
                 after = seen.events[-1].seq if seen.events else after
                 if drive and drive.task.done():
@@ -249,8 +250,8 @@ class Dispatcher(Reader):
                     elif self.queue and not row["error"] and (row["id"], row["events"]) not in offered:
                         offered.add((row["id"], row["events"]))
                         await self.queue.put(row)
-                with suppress(TimeoutError):
-                    while token := await asyncio.wait_for(news.get(), POLL_SECONDS):
+                while await follower.hears_tokens(POLL_SECONDS):
+                    for token in follower.in_order():
                         yield token
         if ending := drive or (self.driver.ending.get(run_id) if "driver" in vars(self) else None):
             with suppress(UnknownItem):
@@ -332,10 +333,6 @@ class Dispatcher(Reader):
     def _drive_of(self, run_id: str) -> "Drive | None":
         """Without making a driver, which would load LangGraph."""
         return self.driver.drives.get(run_id) if "driver" in vars(self) else None
-
-
-def _in_order(events: list[Event], tokens: list[Event]) -> list[Event]:
-    return sorted([*events, *tokens], key=lambda event: event.at) if tokens else events
 
 
 def _is_late_result(event: Emitted) -> bool:

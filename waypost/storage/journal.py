@@ -45,6 +45,8 @@ class Journal:
         """Called when a commit finds that a run whose item this is has met its cost limit."""
         self.items_cost: float = row["items_cost"]
         self.commits = 0
+        self.last_event: int = row["events"]
+        """The number of the run's newest event, as of the last commit."""
         self.holds_reply = False
         """A model's reply is staged: something paid for that a crash would lose."""
         self.spent_today = 0.0
@@ -132,6 +134,7 @@ class Journal:
                     raise LeaseLost(f"Run {self.run_id} was erased.") from None
                 raise
             self.commits += 1
+            self.last_event = max(self.last_event, run["events"])
             for ref in unwritten:
                 self.message_refs.unwritten.pop(ref, None)
             if spent is not None:
