@@ -110,6 +110,23 @@ async def test_a_client_that_comes_a_moment_after_its_run_gets_every_token(serve
     assert [part.data[0]["content"] for part in parts if part.event == "messages"] == ["You", " said:", " Hello", ""]
 
 
+@pytest.mark.parametrize("way", ["sdk", "api"])
+async def test_a_run_that_ends_before_the_server_has_answered_still_streams_its_tokens(server, monkeypatch, way):
+    monkeypatch.setattr("waypost.server.service.FOLLOW_SECONDS", 600)
+    start = server.runner.start
+
+    async def start_slowly(*args, **options):
+        return await server.runner.wait((await start(*args, **options)).id)
+
+    monkeypatch.setattr(server.runner, "start", start_slowly)
+    if way == "sdk":
+        stream = server.sdk("ann").runs.stream(None, "support", input=HELLO, stream_mode="messages-tuple")
+        assert [part.data[0]["content"] async for part in stream if part.event == "messages"][:2] == ["You", " said:"]
+    else:
+        reply = await server.post("ann", "/api/runs/stream", {"workflow": "support", "input": "Hello"})
+        assert reply.text.count("event: token") == 3
+
+
 async def test_a_subgraphs_long_conversation_is_streamed_whole_and_not_listed_again_at_each_step(db):
     inner = StateGraph(MessagesState).add_node("greet", lambda _: {"messages": [("ai", "Hi")]}).add_edge(START, "greet")
     graph = StateGraph(MessagesState).add_node("inner", inner.compile()).add_edge(START, "inner")

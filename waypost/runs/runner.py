@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
@@ -54,6 +54,8 @@ class RunOptions(TypedDict, total=False):
     values: Mapping[str, bytes]
     start: Start | None
     """The server's own: what it keeps with a run for a client, and how that client's run begins."""
+    before_storing: Callable[[str], Awaitable[None]] | None
+    """Also the server's own. It is given the run's id, before any worker can find the run."""
 
 
 @checks_options
@@ -137,7 +139,8 @@ class AsyncRunner(Decider):
 
         A server, a worker, `wait` or `recover` starts it. Ticks that were missed in an outage start one run.
         """
-        shared = [each for each in RunOptions.__annotations__ if each not in ("key", "at")]  # Each tick has its own.
+        of_one_run = ("key", "at", "before_storing")
+        shared = [each for each in RunOptions.__annotations__ if each not in of_one_run]
         check_options("A schedule", options, ["input", "timezone", "until", *shared])
         definition = self._definition_for(workflow, options)
         check = partial(schedules.check, self.services, definition, name, cron, input, timezone, until, options)
@@ -339,8 +342,12 @@ class AsyncRunner(Decider):
         """Store a new run. If it `begins` here, the same commit claims it."""
         check_options("A run", options, RunOptions.__annotations__)
         definition = self._definition_for(workflow, options)
-        prepare = partial(starting.prepare, self.services, definition, input, **options)
+        given: dict[str, Any] = dict(options)
+        before_storing = given.pop("before_storing", None)
+        prepare = partial(starting.prepare, self.services, definition, input, **given)
         new = await self._registry.first_in_thread(definition, prepare)
+        if before_storing:
+            await before_storing(new.id)
         driver = self.driver if begins else None
 
         def create(run: RunTx) -> "tuple[str, Claim | None]":

@@ -52,8 +52,7 @@ async def start_run(
 @router.post("/runs/stream", response_class=EventSourceResponse, tags=["runs"])
 async def start_and_stream_run(body: shapes.NewRun, service: Served, caller: Who, request: Request) -> Response:
     """Start a run, and stream its events and tokens. `Location` is where a dropped stream goes on."""
-    run = await service.start(caller, **dict(body))
-    service.expect_follower(run.id)
+    run = await service.start(caller, **dict(body), wants_tokens=True)
     location = f"{request.scope.get('root_path', '')}/api/runs/{run.id}/stream"
     return streams.respond(streams.of_run(service, caller, run, 0, True), {"Location": location})
 

@@ -80,6 +80,7 @@ class Service:
         version: str | None = None,
         earlier: Collection[str] | None = None,
         checked_context: Mapping[str, Any] | None = None,
+        wants_tokens: bool = False,
         **options: Any,
     ) -> Run:
         """Start a run, with only what the caller's role allows.
@@ -109,18 +110,25 @@ class Service:
                 context={**(caller.context if is_own else {}), **(context or checked_context or {})},
                 version=version,
                 by=None if is_own else caller.name,
+                before_storing=self.expect_follower if wants_tokens else None,
                 **options,
             )
         return caller.view_of_run(run)
 
-    def expect_follower(self, run_id: str) -> None:
-        """Follow a run until its client connects, since a model streams only if the run has a follower."""
+    async def expect_follower(self, run_id: str) -> None:
+        """Follow a run until its client connects, since a model streams only if the run has a follower.
+
+        Await this before the commit that lets the run begin or go on, or its first reply may come whole.
+        """
+        is_following = asyncio.Event()
 
         async def stand_in() -> None:
             async with self.runner.services.live.follow(run_id, tokens=True, stands_in=True):
+                is_following.set()
                 await self.background.unless_stopping(asyncio.Event().wait(), FOLLOW_SECONDS)
 
-        self.runner.services.spawn(stand_in())
+        self.runner.services.spawn(stand_in()).add_done_callback(lambda _: is_following.set())
+        await is_following.wait()
 
     async def run(self, caller: Caller, run_id: str, what: str = "run") -> Run:
         """A run that the caller may read."""

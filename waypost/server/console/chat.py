@@ -76,22 +76,18 @@ async def start(request: Request, service: Served, caller: Who, form: Form) -> R
             user=text_of(form, "user") or None,
             context=context,
             key=digest(form) if form.get("key") else None,
+            wants_tokens=True,
         )
     except WaypostError as error:
         problem = problem_of(error)
         return await _start_page(request, service, caller, problem.status, form, problem.detail)
-    return _follow(request, service, run)
+    return go_to(request, f"/chat/{run.id}")
 
 
 def _message(form: dict[str, str]) -> str:
     if not (text := text_of(form, "text")):
         raise InvalidInput("The message is blank. Write something first.")
     return text
-
-
-def _follow(request: Request, service: Service, run: Run) -> Response:
-    service.expect_follower(run.id)
-    return go_to(request, f"/chat/{run.id}")
 
 
 def _chat_entries(run: Run, reading: Reading) -> list[Entry]:
@@ -149,7 +145,7 @@ async def _chat_page(
     watched = await watch(service, caller, found[-1].id if found else run.id)
     if watched.status in ("waiting", "sleeping", "paused", "failed"):
         # Whoever lets the run go on, and from wherever, its reply streams to this page.
-        service.expect_follower(watched.run.id)
+        await service.expect_follower(watched.run.id)
     problem = error and problem_of(error)
     return await page(
         request,
@@ -194,8 +190,9 @@ async def say(run_id: str, request: Request, service: Served, caller: Who, form:
             key=digest(last.id, text),
             roles=last.roles if caller.is_admin else None,
             context=last.context if caller.is_admin else None,
+            wants_tokens=True,
         )
     except WaypostError as error:
         why = Busy(_STILL_WORKING) if isinstance(error, Busy) else error
         return await _chat_page(request, service, caller, last.id, Shown(), draft=form.get("text", ""), error=why)
-    return _follow(request, service, run)
+    return go_to(request, f"/chat/{run.id}")

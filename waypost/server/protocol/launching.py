@@ -155,10 +155,9 @@ async def _start(client: Client, thread: Thread, spec: RunSpec, start: Start, in
         opening.input,
         earlier=opening.earlier,
         at=datetime.now(UTC) + timedelta(seconds=body.after_seconds) if body.after_seconds else None,
+        wants_tokens=body.wants_tokens,
         **options_for(client, thread, spec, strategy, opening.start),
     )
-    if body.wants_tokens:
-        service.expect_follower(run.id)
 
     def note(tx: Tx) -> None:
         threads.add_metadata(tx, thread, {"graph_id": assistant.graph_id, "assistant_id": assistant.id})
@@ -207,7 +206,7 @@ async def _go_on(client: Client, thread: Thread, spec: RunSpec) -> Launched:
             return await _resume(client, thread, replace(spec, body=body.model_copy(update={"command": approval})))
         if run.status in ("failed", "paused"):
             if body.wants_tokens:
-                service.expect_follower(run.id)
+                await service.expect_follower(run.id)
             modes = _modes_to_keep(service, spec)
             await service.runner.services.store.change(run.id, lambda held: held.keep_modes(modes), "metadata")
             return Launched(await service.control(client.caller, run.id, "resume"), state.seq)

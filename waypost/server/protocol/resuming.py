@@ -53,7 +53,7 @@ async def resume(client: Client, thread: Thread, run_id: str, body: NewRun, mode
         return [run.other(id) for id in code], before
 
     if body.wants_tokens:
-        service.expect_follower(run_id)
+        await service.expect_follower(run_id)
     changed, before = await decisions.commit(service.runner.services.store, lock, apply)
     run = await service.runner.get(run_id)
     for held in changed:
