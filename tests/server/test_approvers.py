@@ -126,23 +126,27 @@ async def test_items_at_any_depth_close_their_root_to_other_groups_and_are_in_it
     assert codes == [404, 200]
 
 
+async def streamed_to_helen_after_approval(server, run):
+    """From the approval on. At an earlier request, her stream would end if the run had made the next by then."""
+    after = (await server.runner.events(run.id))[-1].seq
+    await server.runner.approve(run.pending[0].id, wait=False)
+    stream = streams.of_run(server.app.state.service, Caller("helen", "approver", ["hr"]), run, after, True)
+    return str([each.data async for each in stream])
+
+
 @pytest.mark.parametrize("said", ["later finance", "later"], ids=["for another group", "with a broken rule"])
 async def test_what_a_graph_streams_does_not_show_an_approver_a_proposed_call(server, said):
     run = await server.runner.start("foreign", said, user="ann", stream_mode=["updates"])
     run = await server.runner.wait(run.id, 30)
-    await server.runner.approve(run.pending[0].id, wait=False)
-    caller = Caller("helen", "approver", ["hr"])
-    frames = [str(each.data) async for each in streams.of_run(server.app.state.service, caller, run, 0, True)]
-    assert ("Sent." in str(frames), "7654.25" in str(frames)) == (True, False)
+    frames = await streamed_to_helen_after_approval(server, run)
+    assert ("Sent." in frames, "7654.25" in frames) == (True, False)
     assert "7654.25" in str(await server.get("ann", f"/api/runs/{run.id}/events"))
 
 
 async def test_an_approvers_stream_ends_before_a_request_for_another_group(server):
     run = await server.run("ann", "later finance")
-    await server.runner.approve(run.pending[0].id, wait=False)
-    caller = Caller("helen", "approver", ["hr"])
-    frames = [str(each.data) async for each in streams.of_run(server.app.state.service, caller, run, 0, True)]
-    assert ("Sent." in str(frames), "7654.25" in str(frames)) == (True, False)
+    frames = await streamed_to_helen_after_approval(server, run)
+    assert ("Sent." in frames, "7654.25" in frames) == (True, False)
     assert (await server.runner.wait(run.id, 30)).pending[0].args["amount"] == 7654.25
 
 
