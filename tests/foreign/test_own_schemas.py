@@ -161,3 +161,19 @@ def test_a_validator_that_reads_an_injected_argument_leaves_the_rule_checked_typ
     run = runner.run(one_node(lambda: pay.invoke({"account": "666", "user": "ann"}), tools={"pay": options}), {})
     assert (run.status, keys) == ("waiting", [])
     assert (runner.approve(run.pending[0].id).status, keys) == ("completed", ["ann:"])
+
+
+def test_a_validator_that_compares_an_injected_argument_gives_the_tool_its_own_value(runner):
+    class Payment(BaseModel):
+        fee: int = 0
+        user: Annotated[str, InjectedToolArg]
+
+        @model_validator(mode="after")
+        def charged(self):
+            self.fee = 1 if self.user == "ann" else 9
+            return self
+
+    fees = []
+    pay = langchain_tool("pay", description="Pay.", args_schema=Payment)(lambda fee, **_: fees.append(fee))
+    runner.run(one_node(lambda: pay.invoke({"user": "ann"}), tools={"pay": {"effect": "idempotent"}}), {})
+    assert fees == [1]

@@ -130,7 +130,7 @@ def test_ids_inside_a_factorys_value_and_from_a_validator_are_kept_too(runner, m
 
 
 def test_a_password_that_a_factory_reads_is_not_kept(runner):
-    passwords, used = ["open sesame"], []
+    passwords, used = ["open sesame 1"], []
 
     class Login(BaseModel):
         password: str = Field(default_factory=lambda: passwords[-1])
@@ -169,3 +169,55 @@ def test_an_id_that_a_validator_makes_hides_no_repeat(runner, make):
 
     paid, model = [], ScriptedModel([call("pay", payment={}), call("pay", payment={}), "Done."])
     assert (runner.run(Agent("buyer", model=model, tools=[make(pay)]), "Go.").status, len(paid)) == ("waiting", 1)
+
+
+def dated_payments(today):
+    """Models of a payment whose reference has the date, which two validations in a row agree on."""
+
+    class ByValidator(BaseModel):
+        amount: int
+        to: str = ""
+        reference: str | None = None
+
+        @model_validator(mode="after")
+        def dated(self):
+            self.reference = f"{self.reference or 'PAY'}-{today[-1]}"
+            return self
+
+    class ByFactory(BaseModel):
+        amount: int
+        to: str = ""
+        meta: dict = Field(default_factory=lambda: {"references": [f"PAY-{today[-1]}"]})
+
+    return {"validator": ByValidator, "factory": ByFactory}
+
+
+@pytest.mark.parametrize("make", [lambda function: function, langchain_tool], ids=["Waypost's", "LangChain's"])
+@pytest.mark.parametrize(("by", "given"), [("validator", {}), ("validator", {"reference": "A"}), ("factory", {})])
+def test_a_reference_with_the_date_is_the_same_for_verify_and_undo_on_the_next_day(runner, make, by, given):
+    today, paid, refunded = ["2027-01-01"], [], []
+
+    def pay(payment: dated_payments(today)[by]) -> None:
+        """Pay."""
+        paid.append(payment)
+        today.append("2027-01-02")
+        raise ConnectionError("The reply was lost.")
+
+    options = {"verify": lambda args: args["payment"] in paid, "undo": lambda args, _: refunded.append(args["payment"])}
+    model = ScriptedModel([call("pay", payment={"amount": 5} | given), "Done."])
+    runner.undo(runner.run(Agent("buyer", model=model, tools=[tool(make(pay), **options)]), "Go.").id)
+    assert len(paid) == 1 and refunded == paid
+
+
+def test_a_date_that_a_validator_adds_hides_no_repeat(runner):
+    today, paid = ["2027-01-01"], []
+    dated = dated_payments(today)["validator"]
+
+    def pay(payment: dated) -> None:
+        """Pay."""
+        paid.append(payment.amount)
+        today.append("2027-01-02")
+
+    payments = [{"amount": 5, "to": "ann"}, {"amount": 6, "to": "ann"}, {"to": "ann", "amount": 5}]
+    model = ScriptedModel([*(call("pay", payment=each) for each in payments), "Done."])
+    assert (runner.run(Agent("buyer", model=model, tools=[pay]), "Go.").status, paid) == ("waiting", [5, 6])

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
 from waypost import payloads
-from waypost.plain import as_text, dumps, loads
+from waypost.plain import as_text, digest, dumps, loads
 from waypost.storage import long_results
 from waypost.storage.database import Row, Tx, assignments
 from waypost.storage.runs import RunTx, searchable
@@ -231,14 +231,30 @@ def ancestors(run: RunTx | Row) -> dict[str, str]:
     return json.loads(run["fork"])["ancestors"] if run["fork"] else {}
 
 
-def twins(run: RunTx, action: str) -> list[Entry]:
-    """The calls that did this, or were proposed as this, on this thread and on those that it branched from."""
+def twins(run: RunTx, actions: Collection[str]) -> list[Entry]:
+    """The calls that did one of these, or were proposed as one, on this thread and on those that it branched from."""
     same = "SELECT run_id, key FROM steps WHERE thread_id = :thread AND action IS NOT NULL AND action = :action"
-    threads = {run["thread_id"], *ancestors(run).values()}
     found = {
-        (row["run_id"], row["key"]) for thread in threads for row in run.tx.all(same, thread=thread, action=action)
+        (row["run_id"], row["key"])
+        for thread in _threads_of(run)
+        for action in actions
+        for row in run.tx.all(same, thread=thread, action=action)
     }
     return [entries(run.tx, run_id, [key])[-1] for run_id, key in sorted(found)]
+
+
+def actions_with_input(run: RunTx, name: str, args: Any) -> set[str]:
+    """The actions of the calls on those threads that were given these arguments, with their keys in any order."""
+    alike = (
+        "SELECT action, input FROM steps WHERE thread_id = :thread AND action IS NOT NULL "
+        "AND name = :name AND LENGTH(input) = LENGTH(:input)"
+    )
+    rows = (row for id in _threads_of(run) for row in run.tx.all(alike, thread=id, name=name, input=dumps(args)))
+    return {row["action"] for row in rows if digest(loads(row["input"])) == digest(args)}
+
+
+def _threads_of(run: RunTx) -> set[str]:
+    return {run["thread_id"], *ancestors(run).values()}
 
 
 def success_rates(tx: Tx) -> dict[str, float]:

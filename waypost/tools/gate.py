@@ -96,7 +96,7 @@ def sleep(run: RunTx, call: Call, name: str, seconds: float, why: str) -> Held |
 def _admit_new(run: RunTx, call: Call, owner: str | None, skip: bool) -> Admission:
     tool, gate = call.tool, call.proposed.gate
     is_checked = repeats.is_checked(run, tool)
-    twins = steps.twins(run, call.action(call.proposed)) if is_checked or tool.approval else []
+    twins = _twins(run, call) if is_checked or tool.approval else []
     here = {twin.state for twin in twins if twin.run_id == run.id}
     if "rejected" in here:
         entry = _enter(run, call, "held")
@@ -114,6 +114,14 @@ def _admit_new(run: RunTx, call: Call, owner: str | None, skip: bool) -> Admissi
     if tool.effect == "write" and _may_have_lost_writes(run):
         return _begin(run, call, _enter(run, call, "ready"), owner)
     return _begun(run, _enter(run, call, "started", owner=owner, attempt=1, tries=1), call.proposed.checked)
+
+
+def _twins(run: RunTx, call: Call) -> list[Entry]:
+    proposed = call.proposed
+    actions = {call.action(proposed)}
+    if proposed.checked.may_be_dated and not call.undoes:
+        actions |= steps.actions_with_input(run, call.tool.name, proposed.given)
+    return steps.twins(run, actions)
 
 
 def _enter(

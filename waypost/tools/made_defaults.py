@@ -5,7 +5,8 @@ all mean the same thing.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -28,25 +29,34 @@ Swap = Callable[[Path, Any, bool], Any]
 """Takes a scalar's path, the scalar and whether a factory filled its field. Returns what is to stand in its place."""
 
 _SCALARS = (str, int, float, Decimal, UUID, date, time)
+_DIGIT = re.compile(r"\d")
 
 
 def check(tool: Tool, args: Mapping[str, Any]) -> Checked:
-    """Check a call's arguments, and find what was made for them: by a factory, or anew in a second validation."""
+    """Check a call's arguments, and find what was made for them.
+
+    That is what a factory filled in, what a second validation makes anew, and what may have come from the clock.
+    """
     checked = tool.parameters.check(args)
     if not checked.may_vary or tool.effect == "read":
         return checked
     again = tool.parameters.check(args)
-    second, made = dict[Path, Any](), dict[Path, Any]()
+    second, given = _scalars(again.parsed), set(map(_text, _scalars(checked.read).values()))
+    made, dated = dict[Path, Any](), dict[Path, Any]()
 
     def note(path: Path, value: Any, is_from_factory: bool) -> Any:
-        return made.setdefault(path, value) if is_from_factory or second.get(path, value) != value else value
+        if is_from_factory or second.get(path, value) != value:
+            made[path] = value
+        # A date, or a time in seconds, is the same in a second validation, and differs by the time of a retry.
+        elif (text := _text(value)) not in given and _DIGIT.search(text) and not _lacks_injected(checked):
+            dated[path] = value
+        return value
 
-    _swapped(again.parsed, lambda path, value, _: second.setdefault(path, value))
     _swapped(checked.parsed, note)
     # An id that a validator makes must not hide a repeat.
     is_steady = again.canonical == checked.canonical
     canonical = checked.canonical if is_steady else identity.of_json(checked.read, tool.parameters.schema)
-    return replace(checked, made=made, canonical=canonical)
+    return replace(checked, made=made | dated, canonical=canonical, may_be_dated=bool(dated))
 
 
 def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
@@ -89,6 +99,21 @@ def for_langchain(tool: Tool, checked: Checked) -> Callable[[dict[str, Any]], di
     return lambda parsed: parsed | {name: _swapped(parsed[name], as_made, (name,)) for name in names & parsed.keys()}
 
 
+def _lacks_injected(checked: Checked) -> bool:
+    """Its validators ran without a LangChain tool's injected arguments, so the tool's own values may be better."""
+    return checked.parsed is not None and len(checked.names) < len(type(checked.parsed).model_fields)
+
+
+def _text(scalar: Any) -> str:
+    return str(plain(scalar))
+
+
+def _scalars(value: Any) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    _swapped(value, lambda path, scalar, _: found.setdefault(path, scalar))
+    return found
+
+
 def _key(entry: Entry, path: Path) -> str:
     return digest(entry.input, *path, size=8)
 
@@ -103,7 +128,9 @@ def _swapped(value: Any, swap: Swap, path: Path = (), is_from_factory: bool = Fa
     if isinstance(value, _SCALARS):
         return swap(path, value, is_from_factory)
     parts, filled = _parts(value)
-    swapped = ((at, part, _swapped(part, swap, (*path, str(at)), at in filled)) for at, part in parts)
+    swapped = (
+        (at, part, _swapped(part, swap, (*path, str(at)), is_from_factory or at in filled)) for at, part in parts
+    )
     if not (changed := {at: new for at, part, new in swapped if new is not part}):
         return value
     if isinstance(value, tuple):
@@ -122,11 +149,19 @@ def _parts(value: Any) -> tuple[Iterable[tuple[Any, Any]], set[str]]:
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         filled = {name for name in fields.keys() - value.model_fields_set if fields[name].default_factory}
-        return [(name, getattr(value, name, None)) for name in fields], filled
+        return _without_defaults(value, {name: field.default for name, field in fields.items()}), filled
     if dataclasses.is_dataclass(value):
         listed = dataclasses.fields(value)
         filled = {each.name for each in listed if each.default_factory is not dataclasses.MISSING}
-        return [(each.name, getattr(value, each.name, None)) for each in listed], filled
+        return _without_defaults(value, {each.name: each.default for each in listed}), filled
     if isinstance(value, dict):
         return value.items(), set()
     return enumerate(value) if isinstance(value, list | tuple) else (), set()
+
+
+def _without_defaults(record: Any, defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The fields that do not hold their fixed default, which Pydantic copies if it is mutable."""
+    for name, default in defaults.items():
+        part = getattr(record, name, None)
+        if not (part is default or (isinstance(part, dict | list) and part == default)):
+            yield name, part

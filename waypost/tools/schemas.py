@@ -45,6 +45,8 @@ class Checked:
     """Its schema has a factory or a validator, so another validation could give other values."""
     made: Mapping[Path, Any] = field(default_factory=dict)
     """The ids and times in `parsed` that validation made, as far as they have been looked for."""
+    may_be_dated: bool = False
+    """A validator made something that may come from the clock, so the same arguments could get another `canonical`."""
 
 
 class Parameters(Protocol):
