@@ -136,6 +136,34 @@ def test_an_undo_never_takes_the_function_that_was_made_for_another_call(db, giv
         assert (runner.undo(second.id).status, refunded) == ("waiting", ["al", "ann"])
 
 
+def refund(args: dict, result: str) -> None:
+    """Refund."""
+
+
+def test_an_undo_never_takes_the_options_that_were_given_for_another_user(db):
+    def work(user):
+        tool(lambda: user, name="pay", undo=tool(refund, approval=user == "ann"))()
+
+    with Runner(w := flow(work), db=db) as runner:
+        anns, bos = (runner.run(w, {"given": user}) for user in ("ann", "bo"))
+        assert [each.kind for each in runner.undo(anns.id).pending] == ["approval"]
+        assert runner.undo(bos.id).status == "completed"
+
+
+def test_an_undo_never_takes_the_keyword_default_that_was_made_for_another_user(db):
+    refunded = []
+
+    def work(user):
+        def give_back(args, result, ctx, *, to=user, log=refunded):
+            log.append(to)
+
+        tool(lambda: None, name="pay", undo=give_back)()
+
+    with Runner(w := flow(work), db=db) as runner:
+        anns, _ = (runner.run(w, {"given": user}) for user in ("ann", "bo"))
+        assert (runner.undo(anns.id).status, refunded) == ("completed", ["ann"])
+
+
 @pytest.mark.parametrize("use", [lambda clerk: clerk.invoke("Go."), lambda clerk: clerk.map(["Go."])])
 def test_after_a_restart_a_saga_finds_the_undo_that_its_node_has_made_again(db, use):
     refunded = []

@@ -109,6 +109,8 @@ class Tool:
     """That tool was given Waypost's rules with `tool()`."""
     is_made_in_a_run: bool = False
     """It was given its undo during a run, and that function may hold the run's data, such as its user's client."""
+    has_options_from_a_run: bool = False
+    """Its approval, its `verify` or another option may be meant for that run's user alone."""
 
     def __post_init__(self) -> None:
         for name in ("roles", "remember"):
@@ -254,8 +256,9 @@ def as_fields(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _holds_data(undo: Any) -> bool:
-    function = getattr(undo, "function", undo)
-    return not inspect.isfunction(function) or any((function.__closure__, function.__defaults__))
+    if isinstance(undo, Tool):
+        return undo.has_options_from_a_run or _holds_data(undo.function)
+    return not inspect.isfunction(undo) or any((undo.__closure__, undo.__defaults__, undo.__kwdefaults__))
 
 
 def _is_in_a_graph() -> bool:
@@ -336,6 +339,8 @@ def tool(
 
         fn = from_langchain(fn)
     given = as_fields(options)
+    if options and is_in_a_run():
+        given["has_options_from_a_run"] = True
     if isinstance(fn, Tool):
         parameters = fn.parameters if schema is None else SchemaParameters(schema, fn.name)
         return replace(
