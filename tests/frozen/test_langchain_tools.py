@@ -127,6 +127,17 @@ def test_a_tool_that_waited_for_an_answer_goes_on_with_it_though_it_now_has_an_u
         assert (runner.answer(run_of(runner, "asking").pending[0].id, "yes").status, paid) == ("completed", ["asking"])
 
 
+@pytest.mark.parametrize("options", [{}, {"undo": print}], ids=["with no undo", "with one"])
+def test_an_undo_tells_a_person_of_a_write_in_a_node_that_was_left_waiting(old, paid, options):
+    pay = tool("pay", description="Pay.")(lambda order: paid.append(order))
+    graph = line_of(noting(lambda _: [pay.invoke("new"), interrupt("Go?")]), noting(lambda _: None))
+    with Runner(Workflow("later", graph, tools={"pay": options}), db=old) as runner:
+        run = runner.answer(run_of(runner, "later").pending[0].id, "go")
+        (request,) = runner.undo(run.id).pending
+        assert (request.about, request.tool, request.args, paid) == ("undo", "pay", {"order": "new"}, ["new"])
+        assert len(runner.approve(request.id).output["left"]) == 1
+
+
 def answer_and_die(db, request_id):
     Runner(*programs(lambda _: die()), db=db).answer(request_id, "yes")
 

@@ -93,6 +93,8 @@ def _reversal(call: Entry, undo: Entry | None) -> Reversal:
         return Reversal(call.run_id, shown, "ask", "Nobody knows whether it happened.", name)
     if undo and _is_in_doubt(undo):
         return Reversal(call.run_id, shown, "ask", "Nobody knows whether an earlier undo of it happened.", name)
+    if call.details.get("is_unrecorded"):
+        return Reversal(call.run_id, shown, "ask", "It was made in a node that release 0.1.0 began.")
     if name and call.details.get("status") == "error":
         return Reversal(call.run_id, shown, "ask", "It reported an error, so there may be nothing to undo.", name)
     return Reversal(call.run_id, shown, "undo" if name else "ask", "" if name else "It has no undo.", name)

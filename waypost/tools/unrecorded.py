@@ -5,18 +5,21 @@ tool runs as part of the node. If its call may be a repeat, a person is asked fi
 """
 
 from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 from waypost.engine.control_flow import Failed
 from waypost.engine.fingerprints import of_value
 from waypost.engine.scope import Block, Scope, open_blocks
 from waypost.engine.tasks import idle
-from waypost.plain import loads
-from waypost.storage import requests
+from waypost.plain import dumps, loads
+from waypost.storage import requests, steps
 from waypost.storage.requests import Ask
-from waypost.storage.runs import was_cut_off
+from waypost.storage.runs import RunTx, was_cut_off
+from waypost.storage.steps import Identity
 from waypost.tools import named_options
 from waypost.tools.admission import Outcome
+from waypost.tools.definition import Tool
 from waypost.tools.foreign import ForeignCall, as_tool
 
 _ALLOWED = "allowed"
@@ -59,6 +62,8 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
                     return await call.step(scope)
                 result = await call.make(call.given)
             seen, detail = call.stored(scope, result)
+            write = scope.inside(step).fixed(f"{step.key}:write", "tool", tool.name)
+            attempt.journal.stage(partial(_enter_write, write=write, tool=tool, args=call.stored_args, result=seen))
             scope.keep(step.key, [seen, detail | {"steps": inside.keys}], "result")
             return result
         finally:
@@ -66,6 +71,13 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
             open_blocks.reset(token)
 
     return made_once()
+
+
+def _enter_write(run: RunTx, write: Identity, tool: Tool, args: dict[str, Any], result: Any) -> None:
+    """Put a call that ran as part of its node among the run's writes, so that an undo does not pass it over."""
+    if steps.find(run.tx, run.id, write.key) is None:
+        columns = {"input": dumps(args), "effect": tool.effect, "detail": dumps({"is_unrecorded": True})}
+        steps.settle(run, steps.enter(run, write, "started", **columns), "done", result)
 
 
 async def _settled(scope: Scope, call: ForeignCall, key: str) -> Any:
