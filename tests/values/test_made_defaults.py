@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from typing import Any
 from uuid import UUID, uuid4
 
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool as langchain_tool
-from pydantic import BaseModel, Field, RootModel, model_validator
+from pydantic import BaseModel, Field, RootModel, field_validator, model_validator
 
 from waypost import Agent, Workflow, tool
 from waypost.testing import ScriptedModel, call
@@ -195,12 +196,12 @@ def dated_payments(today):
 @pytest.mark.parametrize("make", [lambda function: function, langchain_tool], ids=["Waypost's", "LangChain's"])
 @pytest.mark.parametrize(("by", "given"), [("validator", {}), ("validator", {"reference": "A"}), ("factory", {})])
 def test_a_reference_with_the_date_is_the_same_for_verify_and_undo_on_the_next_day(runner, make, by, given):
-    today, paid, refunded = ["2027-01-01"], [], []
+    today, paid, refunded = [datetime.now(UTC).date()], [], []
 
     def pay(payment: dated_payments(today)[by]) -> None:
         """Pay."""
         paid.append(payment)
-        today.append("2027-01-02")
+        today.append(today[0] + timedelta(days=1))
         raise ConnectionError("The reply was lost.")
 
     options = {"verify": lambda args: args["payment"] in paid, "undo": lambda args, _: refunded.append(args["payment"])}
@@ -210,14 +211,91 @@ def test_a_reference_with_the_date_is_the_same_for_verify_and_undo_on_the_next_d
 
 
 def test_a_date_that_a_validator_adds_hides_no_repeat(runner):
-    today, paid = ["2027-01-01"], []
+    today, paid = [datetime.now(UTC).date()], []
     dated = dated_payments(today)["validator"]
 
     def pay(payment: dated) -> None:
         """Pay."""
         paid.append(payment.amount)
-        today.append("2027-01-02")
+        today.append(today[0] + timedelta(days=1))
 
     payments = [{"amount": 5, "to": "ann"}, {"amount": 6, "to": "ann"}, {"to": "ann", "amount": 5}]
     model = ScriptedModel([*(call("pay", payment=each) for each in payments), "Done."])
     assert (runner.run(Agent("buyer", model=model, tools=[pay]), "Go.").status, paid) == ("waiting", [5, 6])
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        lambda now: now.date() + timedelta(days=30),
+        lambda now: int(now.timestamp()),
+        lambda now: f"PAY-{now.timestamp():.0f}",
+        lambda now: f"{now:%Y}年{now:%m}月{now:%d}日",
+        lambda now: f"{now:%d.%m.%Y}",
+    ],
+    ids=["a due date", "Unix time", "Unix time in text", "Chinese", "day first"],
+)
+def test_the_usual_forms_of_a_time_are_kept(runner, stamp):
+    now, seen = [datetime.now(UTC)], []
+
+    class Stamped(BaseModel):
+        at: Any = None
+
+        @model_validator(mode="after")
+        def stamped(self):
+            self.at = stamp(now[-1])
+            return self
+
+    @tool(undo=lambda args, _: seen.append(args["payment"].at))
+    def pay(payment: Stamped) -> None:
+        """Pay."""
+        seen.append(payment.at)
+        now.append(now[0] + timedelta(days=3))
+
+    runner.undo(runner.run(Agent("a", model=ScriptedModel([call("pay", payment={}), "Done."]), tools=[pay]), "Go.").id)
+    assert seen == [stamp(now[0])] * 2
+
+
+def test_a_secret_is_not_kept_as_a_parameter_nor_under_a_name_that_hides_it(runner):
+    keys, used = ["open sesame 1"], []
+
+    class Client(BaseModel):
+        headers: dict = Field(default_factory=lambda: {"x-shop": keys[-1]})
+        signer: str = ""
+
+        @model_validator(mode="after")
+        def signed(self):
+            self.signer = keys[-1]
+            return self
+
+    @tool(undo=lambda args, _: used.extend([args["password"], *args["client"].headers.values(), args["client"].signer]))
+    def place(client: Client, password: str = Field(default_factory=lambda: keys[-1])) -> None:
+        """Place an order."""
+
+    run = runner.run(Agent("buyer", model=ScriptedModel([call("place", client={}), "Done."]), tools=[place]), "Go.")
+    keys.append("rotated")
+    runner.undo(run.id)
+    assert used == ["rotated"] * 3
+
+
+def test_a_list_that_a_validator_reorders_or_lengthens_gets_no_item_twice(runner):
+    invoices, undone = [f"{datetime.now(UTC):%Y%m}-{number}" for number in (1, 2, 3)], []
+
+    class Batch(BaseModel):
+        people: list[str]
+        due: list[str] = Field(default_factory=lambda: invoices[0 if is_later else 1 :])
+
+        @field_validator("people")
+        @classmethod
+        def in_any_order(cls, people):
+            return sorted((each.lower() for each in people), reverse=is_later)
+
+    @tool(undo=lambda args, _: undone.append(args["batch"]))
+    def pay(batch: Batch) -> None:
+        """Pay."""
+
+    is_later, model = False, ScriptedModel([call("pay", batch={"people": ["Ann84", "Bo"]}), "Done."])
+    run = runner.run(Agent("buyer", model=model, tools=[pay]), "Go.")
+    is_later = True
+    runner.undo(run.id)
+    assert sorted(undone[0].people) == ["ann84", "bo"] and len(set(undone[0].due)) == len(undone[0].due)

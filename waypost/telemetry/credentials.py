@@ -36,8 +36,7 @@ _NAMED = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _HINTS = re.compile("pass|pwd|key|secret|token|sig|bearer|basic|cookie|密|令")
-_LOGIN = r"authorization|(?<![a-z])auth|credentials?"
-_SECRET_NAME = re.compile(rf"(?:(?P<sure>{_PASSWORD}|{_KEY}|{_LOGIN}|cookie|cvv|cvc)|token|令牌)\Z")
+_SECRET_NAME = re.compile(rf"(?:(?P<sure>{_PASSWORD}|{_KEY}|authorization|cookie|cvv|cvc)|token|令牌)\Z")
 _MARKER_NAME = re.compile(r"(?:next|page|resume|continuation|sync|client|request|idempotency)[_-]?token\Z")
 """These tokens mark a place in a list, or name a request. They open nothing."""
 _NOT_SECRET = {"none", "null", "true", "false", "[secret]"}

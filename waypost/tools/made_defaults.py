@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from datetime import date, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
@@ -29,30 +29,22 @@ Swap = Callable[[Path, Any, bool], Any]
 """Takes a scalar's path, the scalar and whether a factory filled its field. Returns what is to stand in its place."""
 
 _SCALARS = (str, int, float, Decimal, UUID, date, time)
-_DIGIT = re.compile(r"\d")
+_NOT_A_DIGIT = re.compile(r"\D")
 
 
 def check(tool: Tool, args: Mapping[str, Any]) -> Checked:
-    """Check a call's arguments, and find what was made for them.
-
-    That is what a factory filled in, what a second validation makes anew, and what may have come from the clock.
-    """
+    """Check a call's arguments, and find what was made for them: by a factory, anew each time, or from the clock."""
     checked = tool.parameters.check(args)
     if not checked.may_vary or tool.effect == "read":
         return checked
     again = tool.parameters.check(args)
-    second, given = _scalars(again.parsed), set(map(_text, _scalars(checked.read).values()))
-    made, dated = dict[Path, Any](), dict[Path, Any]()
+    second, made = _scalars(again.parsed), dict[Path, Any]()
 
     def note(path: Path, value: Any, is_from_factory: bool) -> Any:
-        if is_from_factory or second.get(path, value) != value:
-            made[path] = value
-        # A date, or a time in seconds, is the same in a second validation, and differs by the time of a retry.
-        elif (text := _text(value)) not in given and _DIGIT.search(text) and not _lacks_injected(checked):
-            dated[path] = value
-        return value
+        return made.setdefault(path, value) if is_from_factory or second.get(path, value) != value else value
 
     _swapped(checked.parsed, note)
+    dated = {path: value for path, value in _from_the_clock(checked) if path not in made}
     # An id that a validator makes must not hide a repeat.
     is_steady = again.canonical == checked.canonical
     canonical = checked.canonical if is_steady else identity.of_json(checked.read, tool.parameters.schema)
@@ -61,7 +53,8 @@ def check(tool: Tool, args: Mapping[str, Any]) -> Checked:
 
 def to_store(entry: Entry, checked: Checked) -> dict[str, Any]:
     """The details that the entry lacks. Keys go by its arguments, so an edited call gets values of its own."""
-    made = {_key(entry, path): plain(each) for path, each in checked.made.items() if not _is_secret(path, str(each))}
+    key, found = _keys_of(entry), checked.made.items()
+    made = {key(path): plain(each) for path, each in found if not _is_secret(_as_named(checked, path), str(each))}
     return {"made": made} if made.keys() - entry.details.get("made", {}).keys() else {}
 
 
@@ -69,10 +62,10 @@ def restored(entry: Entry, checked: Checked) -> Checked:
     """The entry's arguments, as `checked`, with the values that its call first began with."""
     if checked.parsed is None or not (stored := entry.details.get("made")):
         return checked
-    made = dict(checked.made)
+    made, key_of = dict(checked.made), _keys_of(entry)
 
     def as_stored(path: Path, value: Any, _: bool) -> Any:
-        if (key := _key(entry, path)) not in stored:
+        if (key := key_of(path)) not in stored:
             return value
         with suppress(ValueError, PydanticUserError):  # Its type has changed, or cannot be read from JSON.
             value = value if plain(value) == stored[key] else TypeAdapter(type(value)).validate_python(stored[key])
@@ -94,18 +87,34 @@ def for_langchain(tool: Tool, checked: Checked) -> Callable[[dict[str, Any]], di
     names = {path[0] for path in checked.made}
 
     def as_made(path: Path, value: Any, _: bool) -> Any:
-        return checked.made.get(path, value)
+        made = checked.made.get(path, value)
+        return made if type(made) is type(value) else value  # LangChain may have chosen another member of a union.
 
     return lambda parsed: parsed | {name: _swapped(parsed[name], as_made, (name,)) for name in names & parsed.keys()}
 
 
-def _lacks_injected(checked: Checked) -> bool:
-    """Its validators ran without a LangChain tool's injected arguments, so the tool's own values may be better."""
-    return checked.parsed is not None and len(checked.names) < len(type(checked.parsed).model_fields)
+def _from_the_clock(checked: Checked) -> Iterator[tuple[Path, Any]]:
+    """What validation added that is a date or a time, or spells out today's.
+
+    A second validation cannot show these: it gives the same date, and mostly the same second.
+    """
+    if checked.parsed is None or len(checked.names) < len(type(checked.parsed).model_fields):
+        return  # Its validators lacked a LangChain tool's injected arguments, so the tool's own values may be better.
+    given, marks = _scalars(checked.read), _digits_of_today()
+    texts = set(map(str, given.values()))
+    for path, value in _scalars(checked.parsed).items():
+        is_given = value in texts if isinstance(value, str) else given.get(_as_named(checked, path), "") != ""
+        if not is_given and (isinstance(value, date | time) or marks.search(_NOT_A_DIGIT.sub("", str(value)))):
+            yield path, value
 
 
-def _text(scalar: Any) -> str:
-    return str(plain(scalar))
+def _digits_of_today() -> re.Pattern[str]:
+    """The digits of today's date in its usual orders and in any time zone, and the first ones of the Unix time."""
+    now = datetime.now(UTC)
+    days = [now + timedelta(days=ahead) for ahead in (-1, 0, 1)]
+    dates = {f"{day:{order}}" for day in days for order in ("%Y%m", "%y%m%d", "%d%m%Y", "%m%d%Y")}
+    seconds = {str(int(now.timestamp()) - ago)[:6] for ago in (0, 60)}
+    return re.compile("|".join(sorted(dates | seconds)))
 
 
 def _scalars(value: Any) -> dict[Path, Any]:
@@ -114,8 +123,14 @@ def _scalars(value: Any) -> dict[Path, Any]:
     return found
 
 
-def _key(entry: Entry, path: Path) -> str:
-    return digest(entry.input, *path, size=8)
+def _as_named(checked: Checked, path: Path) -> Path:
+    """The path, beginning with the name that a call gives the parameter."""
+    return (checked.names.get(path[0], path[0]), *path[1:])
+
+
+def _keys_of(entry: Entry) -> Callable[[Path], str]:
+    arguments = digest(entry.input)
+    return lambda path: digest(arguments, *path, size=8)
 
 
 def _is_secret(path: Path, text: str) -> bool:
@@ -128,9 +143,9 @@ def _swapped(value: Any, swap: Swap, path: Path = (), is_from_factory: bool = Fa
     if isinstance(value, _SCALARS):
         return swap(path, value, is_from_factory)
     parts, filled = _parts(value)
-    swapped = (
-        (at, part, _swapped(part, swap, (*path, str(at)), is_from_factory or at in filled)) for at, part in parts
-    )
+    # A list that validation makes anew may have grown, and then its places mean other items.
+    size = f"/{len(value)}" if isinstance(value, list | tuple) else ""
+    swapped = ((at, part, _swapped(part, swap, (*path, f"{at}{size}"), at in filled)) for at, part in parts)
     if not (changed := {at: new for at, part, new in swapped if new is not part}):
         return value
     if isinstance(value, tuple):
@@ -149,19 +164,11 @@ def _parts(value: Any) -> tuple[Iterable[tuple[Any, Any]], set[str]]:
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         filled = {name for name in fields.keys() - value.model_fields_set if fields[name].default_factory}
-        return _without_defaults(value, {name: field.default for name, field in fields.items()}), filled
+        return [(name, getattr(value, name, None)) for name in fields], filled
     if dataclasses.is_dataclass(value):
         listed = dataclasses.fields(value)
         filled = {each.name for each in listed if each.default_factory is not dataclasses.MISSING}
-        return _without_defaults(value, {each.name: each.default for each in listed}), filled
+        return [(each.name, getattr(value, each.name, None)) for each in listed], filled
     if isinstance(value, dict):
         return value.items(), set()
     return enumerate(value) if isinstance(value, list | tuple) else (), set()
-
-
-def _without_defaults(record: Any, defaults: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The fields that do not hold their fixed default, which Pydantic copies if it is mutable."""
-    for name, default in defaults.items():
-        part = getattr(record, name, None)
-        if not (part is default or (isinstance(part, dict | list) and part == default)):
-            yield name, part
