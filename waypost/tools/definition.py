@@ -258,7 +258,10 @@ def as_fields(options: Mapping[str, Any]) -> dict[str, Any]:
 def _holds_data(undo: Any) -> bool:
     if isinstance(undo, Tool):
         return undo.has_options_from_a_run or _holds_data(undo.function)
-    return not inspect.isfunction(undo) or any((undo.__closure__, undo.__defaults__, undo.__kwdefaults__))
+    if not inspect.isfunction(undo):
+        return True
+    is_nested = "<locals>" in undo.__code__.co_qualname  # `functools.wraps` replaces the function's own name.
+    return is_nested and any((undo.__closure__, undo.__defaults__, undo.__kwdefaults__))
 
 
 def _is_in_a_graph() -> bool:
