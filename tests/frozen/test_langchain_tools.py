@@ -18,7 +18,7 @@ from langgraph.types import interrupt
 
 from tests.forks import die, finish, spawn
 from tests.frozen.shapes import flow, line_of, noting
-from waypost import Runner, Workflow, call_model
+from waypost import Runner, Workflow, call_model, saga
 from waypost import tool as waypost_tool
 from waypost.testing import ScriptedModel, call
 
@@ -136,6 +136,20 @@ def test_an_undo_tells_a_person_of_a_write_in_a_node_that_was_left_waiting(old, 
         (request,) = runner.undo(run.id).pending
         assert (request.about, request.tool, request.args, paid) == ("undo", "pay", {"order": "new"}, ["new"])
         assert len(runner.approve(request.id).output["left"]) == 1
+
+
+def test_a_saga_in_a_node_that_was_left_waiting_undoes_the_writes_inside_such_a_tool(old, paid):
+    charge = waypost_tool(lambda: paid.append("charge"), name="charge", undo=lambda args, _: paid.append("refund"))
+    pay = tool("pay", description="Pay.")(lambda order: charge.invoke({}))
+
+    def node(_):
+        interrupt("Go?")
+        with suppress(ValueError), saga():
+            raise ValueError(pay.invoke("new"))
+
+    with Runner(flow(noting(node), noting(lambda _: None), name="later"), db=old) as runner:
+        (request,) = runner.answer(run_of(runner, "later").pending[0].id, "go").pending
+        assert (request.tool, runner.approve(request.id).status, paid) == ("pay", "completed", ["charge", "refund"])
 
 
 def answer_and_die(db, request_id):

@@ -118,15 +118,16 @@ class Scope(NamedTuple):
         """A step of Waypost's own nodes, which come to the same key each time."""
         return Identity(key, kind, name, self.worker, self.steps[-1].key if self.steps else None, digest=digest)
 
-    def reach(self, kind: Kind, name: str, input: Fingerprint, *, or_next: bool = False) -> Step:
+    def reach(self, kind: Kind, name: str, input: Fingerprint, *, or_next: bool = False, writes: bool = False) -> Step:
         """Find a step of a user's own code on the record by its content, or make a new one.
 
         With `or_next`, a step whose content is not found is taken for the next recorded one of the same name.
+        A value or a wait gives a saga nothing to undo, and so does not begin one, unless it `writes`.
         """
         assert self.task is not None
         parent = self.steps[-1].key if self.steps else None
         blocks = [block for block in open_blocks.get() if block.task is self.task and kind != "saga"]
-        for block in blocks if kind not in ("value", "wait") else ():
+        for block in blocks if writes or kind not in ("value", "wait") else ():
             if bind := block.bind:
                 block.bind = None
                 bind(Fingerprint(digest(kind, name, input.masked or input.digest, size=8)))

@@ -41,7 +41,7 @@ def record(scope: Scope, *parts: Any) -> Awaitable[Any]:
     tool.check_roles(attempt.roles)
     if tool.effect == "read":
         return call.make(call.given)
-    step = scope.reach("value", tool.name, of_value(call.args))
+    step = scope.reach("value", tool.name, of_value(call.args), writes=True)
 
     async def made_once() -> Any:
         token = open_blocks.set((*open_blocks.get(), inside := Block(task, None)))
