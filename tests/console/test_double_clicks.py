@@ -71,6 +71,24 @@ async def test_a_button_that_has_just_come_to_its_place_takes_no_click(server, p
     await until(is_decided)
 
 
+@desktop_first
+async def test_a_chat_stays_open_if_a_card_leaves_it_while_its_decision_is_on_its_way(server, page):
+    run = await server.run("ann", "My lamp is broken", "one_by_one")
+    await sign_in(page, server, "admin", f"/chat/{run.id}")
+    card = await (first := card_of(page, run)).element_handle()
+
+    async def answer_late(route):
+        response = await route.fetch()
+        await expect(first).to_have_count(0)
+        await route.fulfill(response=response)
+
+    await page.route("**/approve", answer_late, times=1)
+    await page.evaluate("navigation.addEventListener('navigate', () => (window.hasLeft = true))")
+    await press(first, "Approve")
+    await page.wait_for_function("(card) => !card.isConnected && !card.ariaBusy", arg=card)
+    assert not await page.evaluate("window.hasLeft") and page.url.endswith(f"/chat/{run.id}")
+
+
 @pytest.mark.parametrize("size", ["phone"], indirect=True)
 async def test_a_double_click_that_closes_a_bar_does_not_reach_the_button_below_it(server, page):
     run = await server.run("ann", "My lamp is broken", "both_at_once")

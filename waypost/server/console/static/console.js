@@ -22,13 +22,14 @@ async function send(form, address) {
   const response = await fetch(address, { method: "POST", body });
   const page = await pageOf(response);
   if (!page) return;
-  // A card may have been renewed while the form was on its way.
-  const part = byId(form.closest("article, [data-swaps]")?.id);
+  // A card may have been renewed or removed while the form was on its way.
+  const sent = form.closest("article, [data-swaps]");
+  const part = byId(sent?.id);
   const fresh = part && page.getElementById(part.id);
   if (response.ok && "leaves" in form.dataset) return location.assign(response.url);
   if (!response.ok && !fresh) return tell(page.getElementById("problem")?.childNodes ?? ["That did not work. Try again."]);
-  if (response.ok) dropDrafts(part?.dataset.request ?? form.dataset.draft);
-  if (!response.ok || part?.dataset.request) {
+  if (response.ok) dropDrafts(sent?.dataset.request ?? form.dataset.draft);
+  if (!response.ok || sent?.dataset.request) {
     if (fresh) swap(part, fresh);
     if (!response.ok) showMistake(fresh);
   } else if ("clears" in form.dataset) {
