@@ -1,5 +1,6 @@
 """A LangChain tool's rule gets what its own schema gives the tool, aliases and validators included."""
 
+from datetime import date
 from typing import Annotated
 from uuid import uuid4
 
@@ -166,14 +167,21 @@ def test_a_validator_that_reads_an_injected_argument_leaves_the_rule_checked_typ
 def test_a_validator_that_compares_an_injected_argument_gives_the_tool_its_own_value(runner):
     class Payment(BaseModel):
         fee: int = 0
+        due: date | None = None
         user: Annotated[str, InjectedToolArg]
 
         @model_validator(mode="after")
         def charged(self):
             self.fee = 1 if self.user == "ann" else 9
+            self.due = date(2030, 1, self.fee)
             return self
 
-    fees = []
-    pay = langchain_tool("pay", description="Pay.", args_schema=Payment)(lambda fee, **_: fees.append(fee))
+    @langchain_tool(args_schema=Payment)
+    def pay(fee, due, user):
+        """Pay."""
+        fees.append(fee)
+        dues.append(due)
+
+    fees, dues = [], []
     runner.run(one_node(lambda: pay.invoke({"user": "ann"}), tools={"pay": {"effect": "idempotent"}}), {})
-    assert fees == [1]
+    assert fees == [1] and dues == [date(2030, 1, 1)]
