@@ -227,16 +227,15 @@ class Dispatcher(Reader):
         """`here` drives what is due even if there is a queue. A patient follower waits through sleep, and in line."""
         drive, offered = None, set()
         async with self.services.live.follow(run_id, tokens=tokens) as news:
-            follower = Follower(news, after or 0)
+            follower = Follower(news, after)
             while True:
                 await self.wake()
                 for ticked in await schedules.tick(self.services, self._registry) if is_patient else ():
                     await self._dispatch(ticked)
                 follower.begin_reading()
-                seen = await self._read(partial(self._look, run_id=run_id, after=after))
+                seen = await self._read(partial(self._look, run_id=run_id, after=follower.last_event))
                 for event in follower.in_order(seen.events):
                     yield event
-                after = seen.events[-1].seq if seen.events else after
                 if drive and drive.task.done():
                     with suppress(UnknownItem):
                         await drive.task  # An error of ours, such as `Incompatible`, is the caller's to see.

@@ -12,8 +12,9 @@ from waypost.records import Event
 class Follower:
     """A token goes behind the event whose number it carries. Its time cannot place it, since hosts' clocks differ."""
 
-    def __init__(self, news: News, after: int) -> None:
-        self._last_event = after
+    def __init__(self, news: News, after: int | None) -> None:
+        self.last_event = after
+        """The number of the last event that was given. None for one who only waits, and reads no events."""
         self._news = news
         self._tokens: deque[LiveToken] = deque()
         self._has_unread_events = False
@@ -29,7 +30,7 @@ class Follower:
         self._take_queued()
         yield from self._due_tokens()
         for event in events:
-            self._last_event = event.seq
+            self.last_event = event.seq
             if event.type == payloads.Message.type:
                 self._whole_messages.add(event.data["id"])
             yield event
@@ -57,7 +58,7 @@ class Follower:
             self._tokens.append(token)
 
     def _due_tokens(self) -> Iterator[Event]:
-        while self._tokens and self._tokens[0].after <= self._last_event:
+        while self._tokens and self._tokens[0].after <= (self.last_event or 0):
             token = self._tokens.popleft().event
             # Through Redis, a token can arrive after a poll has found the whole message.
             if token.type != payloads.Token.type or token.data["id"] not in self._whole_messages:

@@ -249,8 +249,9 @@ def actions_with_input(run: RunTx, name: str, args: Any) -> set[str]:
         "SELECT action, input FROM steps WHERE thread_id = :thread AND action IS NOT NULL "
         "AND name = :name AND LENGTH(input) = LENGTH(:input)"
     )
-    rows = (row for id in _threads_of(run) for row in run.tx.all(alike, thread=id, name=name, input=dumps(args)))
-    return {row["action"] for row in rows if digest(loads(row["input"])) == digest(args)}
+    text, wanted = dumps(args), digest(args)
+    rows = (row for thread in _threads_of(run) for row in run.tx.all(alike, thread=thread, name=name, input=text))
+    return {row["action"] for row in rows if digest(loads(row["input"])) == wanted}
 
 
 def _threads_of(run: RunTx) -> set[str]:
