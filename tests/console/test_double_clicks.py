@@ -98,6 +98,8 @@ async def test_a_double_click_that_closes_a_bar_does_not_reach_the_button_below_
     await (below := button(first, "Approve with changes")).click(trial=True)
     spot = await middle(button(page, "Clear"))
     await page.evaluate("(by) => scrollBy(0, by)", (await middle(below))[1] - spot[1])
+    # The page hears of a scroll with the next frame. Until then, it takes it for a move of its buttons.
+    await page.evaluate("new Promise((done) => requestAnimationFrame(() => done()))")
     await below.evaluate("(it) => Promise.all(it.getAnimations().map((each) => each.finished))")
     await page.evaluate("addEventListener('submit', () => (window.isSent = true))")
     await page.mouse.dblclick(*spot)
